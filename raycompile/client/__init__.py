@@ -1,0 +1,1 @@
+"""The user's side: futures, deadlines, fallback, and the pipe to the sidecar."""

@@ -1,0 +1,346 @@
+"""Sees every job through to an end: on the cluster if it can, and on this machine if it must.
+
+    submit -> ticket -> sidecar -> cluster ------> Finished ---> future
+                 |                                    | failed     ^
+                 | no cluster, no worker, or slow     v            |
+                 `-> local builder -- failed --> local builder with real torch
+
+All state belongs to one thread. Callers, sidecars and local builders only post events to it.
+"""
+
+import itertools
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from raycompile.client import failures
+from raycompile.client.link import Link
+from raycompile.client.local import LocalBuilders
+from raycompile.client.remote import Remote
+from raycompile.client.ticket import Build, BuildInProcessError, Order, Ticket, ticket_name
+from raycompile.clock import AwakeClock
+from raycompile.jobs.job import MAX_JOB_BYTES, Outcome, Verdict
+from raycompile.jobs.protocol import (
+    Ask,
+    Cancel,
+    Finished,
+    Lost,
+    Notice,
+    Priority,
+    Promote,
+    Requeued,
+    Started,
+    Status,
+    Warm,
+)
+from raycompile.report.counters import counters
+
+log = logging.getLogger(__name__)
+
+MAX_SENT = 4096
+"""The most jobs that one process has on the cluster. It holds back the rest."""
+
+_TICK_S = 0.1
+_QUEUED_S = 2.0
+_KEEP_BUILDERS_S = 20.0
+_KEEP_SIDECAR_S = 120.0
+
+
+class Client:
+    def __init__(self, address: str | None) -> None:
+        self._clock = AwakeClock()
+        self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._remote = Remote(address, self._clock, lambda *news: self._events.put(partial(self._on_news, *news)))
+        self._local = LocalBuilders(lambda *report: self._events.put(partial(self._on_local, *report)))
+        self._ids = itertools.count()
+        self._tickets: dict[int, Ticket] = {}
+        self._by_name: dict[tuple[str, str], Ticket] = {}
+        self._unsent: dict[Ticket, None] = {}
+        self._sent = 0
+        self._used_at = self._progress_at = self._reviewed_at = 0.0
+        self._closing = threading.Lock()
+        self.is_closed = False
+        self._thread = threading.Thread(target=self._run, name="raycompile-client", daemon=True)
+        self._thread.start()
+
+    def warm(self, warm: Warm) -> None:
+        self._events.put(partial(self._on_warm, warm))
+
+    def submit(self, order: Order) -> Build:
+        build = Build(order)
+        with self._closing:
+            if self.is_closed:
+                _abandon(build)
+            else:
+                self._events.put(partial(self._on_submit, build))
+        return build
+
+    def hurry(self, builds: Iterable[Build]) -> None:
+        """The caller is about to wait for these."""
+        self._events.put(partial(self._on_hurry, list(builds)))
+
+    def cancel(self, builds: Iterable[Build]) -> None:
+        self._events.put(partial(self._on_cancel, list(builds)))
+
+    def close(self, wait_s: float) -> None:
+        self._events.put(None)
+        self._thread.join(wait_s)
+
+    def _run(self) -> None:
+        try:
+            while (event := self._next_event()) is not None:
+                event()
+                if self._events.empty() or self._clock.now() - self._reviewed_at > _TICK_S:
+                    self._review()
+        except Exception:
+            log.exception("raycompile: the client failed. Its kernels will be built in this process.")
+        with self._closing:
+            self.is_closed = True
+        link = self._remote.close()
+        self._local.close()
+        while not self._events.empty():
+            event = self._events.get()
+            if isinstance(event, partial) and event.func == self._on_submit:
+                _abandon(*event.args)
+        for ticket in self._tickets.values():
+            for build in ticket.builds:
+                _abandon(build)
+        if link is not None:
+            link.wait_closed()
+
+    def _next_event(self) -> Callable[[], None] | None:
+        is_asleep = not self._tickets and not self._remote.is_open and self._idle_s() > _KEEP_SIDECAR_S
+        try:
+            return self._events.get(timeout=None if is_asleep else _TICK_S if self._tickets else 5 * _TICK_S)
+        except queue.Empty:
+            return lambda: None
+
+    def _idle_s(self) -> float:
+        return self._clock.now() - self._used_at
+
+    # What callers ask.
+
+    def _on_warm(self, warm: Warm) -> None:
+        self._used_at = self._clock.now()
+        self._remote.open()
+        self._remote.send(warm)
+
+    def _on_submit(self, build: Build) -> None:
+        order = build.order
+        ticket = self._by_name.get(ticket_name(order))
+        if ticket is None:
+            ticket = Ticket(next(self._ids), order)
+            self._tickets[ticket.id] = self._by_name[ticket.name] = ticket
+            if order.job.size <= MAX_JOB_BYTES:
+                self._unsent[ticket] = None
+            else:
+                ticket.refusal = (
+                    f"the source of {order.job.name} has {order.job.size:,} bytes, "
+                    f"and the cluster takes at most {MAX_JOB_BYTES:,}"
+                )
+        elif not order.is_candidate:
+            ticket.order = replace(ticket.order, is_candidate=False)
+        ticket.builds.append(build)
+        self._promote(ticket, order.priority)
+
+    def _on_hurry(self, builds: list[Build]) -> None:
+        for build in builds:
+            if ticket := self._by_name.get(ticket_name(build.order)):
+                self._promote(ticket, Priority.AWAITED)
+
+    def _promote(self, ticket: Ticket, priority: Priority) -> None:
+        if priority is Priority.AWAITED and ticket.awaited_at is None:
+            ticket.awaited_at = self._clock.now()
+            self._reviewed_at = 0.0
+        if priority < ticket.order.priority:
+            ticket.order = replace(ticket.order, priority=priority)
+            if ticket.is_sent:
+                self._remote.send(Promote(ticket.id, priority))
+
+    def _on_cancel(self, builds: list[Build]) -> None:
+        for build in builds:
+            ticket = self._by_name.get(ticket_name(build.order))
+            if ticket is not None and build in ticket.builds:
+                ticket.builds.remove(build)
+                build.cancel()
+                if not ticket.builds:
+                    self._end(ticket, 0.0)
+
+    # What the cluster and the local builders report.
+
+    def _on_news(self, link: Link, notices: list[Notice]) -> None:
+        for notice in self._remote.accept(link, notices):
+            if isinstance(notice, Lost):
+                self._on_lost(notice.cause)
+            elif not isinstance(notice, Status) and (ticket := self._tickets.get(notice.ticket)):
+                self._progress_at = self._clock.now()
+                ticket.is_started = isinstance(notice, Started)
+                if isinstance(notice, Requeued):
+                    counters.add("retries")
+                elif isinstance(notice, Finished):
+                    self._on_finished(ticket, notice)
+
+    def _on_lost(self, cause: str) -> None:
+        self._progress_at = self._clock.now() if self._remote.status is not None else self._progress_at
+        was_up = self._remote.status is not None
+        self._remote.fail(cause)
+        if was_up and self._tickets:
+            counters.warn_once("cluster", f"lost the cluster, and will reconnect. The cause: {cause}")
+        self._sent = 0
+        self._reviewed_at = 0.0
+        for ticket in self._tickets.values():
+            if ticket.is_sent:
+                ticket.is_sent = ticket.is_started = False
+                self._unsent[ticket] = None
+                if was_up:
+                    counters.add("retries")
+
+    def _on_finished(self, ticket: Ticket, finished: Finished) -> None:
+        ticket.is_sent = False
+        self._sent -= 1
+        if finished.outcome.verdict is Verdict.BUILT:
+            counters.add("deduplicated" if finished.joined else "compiled_remote")
+            self._built(ticket, finished.outcome)
+        else:
+            self._failed(ticket, finished.outcome, is_last=not ticket.order.settings.fallback)
+
+    def _on_local(self, ticket_id: int, outcome: Outcome) -> None:
+        with_torch = self._local.release(ticket_id)
+        self._reviewed_at = 0.0
+        if ticket := self._tickets.get(ticket_id):
+            reason, ticket.local_reason = ticket.local_reason, None
+            assert reason is not None
+            if outcome.verdict is not Verdict.BUILT:
+                self._failed(ticket, outcome, is_last=with_torch)
+                return
+            counters.add_local(reason)
+            if ticket.failures:
+                first = ticket.failures[0]
+                why = f"node {first.host} could not: {failures.summary(first)}"
+                counters.warn_once(reason, f"built {ticket.order.job.name} here, because {why}")
+            self._built(ticket, outcome)
+
+    def _built(self, ticket: Ticket, outcome: Outcome) -> None:
+        counters.add_time(ticket.order.job.name, outcome.seconds)
+        self._end(ticket, outcome.seconds)
+
+    def _failed(self, ticket: Ticket, outcome: Outcome, is_last: bool) -> None:
+        log.debug("%s %s on %s: %s", ticket.order.job.name, outcome.verdict.value, outcome.host, outcome.detail)
+        ticket.failures.append(outcome)
+        self._reviewed_at = 0.0
+        if outcome.verdict is Verdict.TIMED_OUT:
+            counters.add("timeouts")
+            is_last |= ticket.order.is_candidate
+        if is_last:
+            self._end(ticket, failures.error_for(ticket.order, ticket.failures))
+
+    def _end(self, ticket: Ticket, result: float | Exception) -> None:
+        del self._tickets[ticket.id], self._by_name[ticket.name]
+        self._unsent.pop(ticket, None)
+        self._used_at = self._clock.now()
+        if ticket.is_sent:
+            self._sent -= 1
+            self._remote.send(Cancel(ticket.id))
+        if ticket.local_reason is not None:
+            self._local.abort(ticket.id)
+        for build in ticket.builds:
+            if isinstance(result, Exception):
+                build.set_exception(result)
+            else:
+                build.set_result(result)
+
+    # What follows from the state of things.
+
+    def _review(self) -> None:
+        if lost := self._remote.silence():
+            self._on_lost(lost.cause)
+        if not self._tickets:
+            if self._idle_s() > _KEEP_BUILDERS_S:
+                self._local.close_idle()
+            if self._idle_s() > _KEEP_SIDECAR_S:
+                self._remote.close()  # A week of training should not keep a private instance alive.
+            return
+        self._send()
+        now = self._clock.now()
+        if now - self._reviewed_at >= _TICK_S or not self._reviewed_at:
+            self._reviewed_at = now
+            self._fall_back(now)
+
+    def _send(self) -> None:
+        if self._unsent:
+            self._remote.open()
+        if not self._remote.is_open or self._sent >= MAX_SENT:
+            return
+        for ticket in sorted(self._unsent, key=_urgency)[: MAX_SENT - self._sent]:
+            order, settings = ticket.order, ticket.order.settings
+            limits = settings.compile_timeout_s, settings.max_workers
+            self._remote.send(Ask(ticket.id, order.job, order.destination, order.priority, *limits))
+            del self._unsent[ticket]
+            ticket.is_sent = True
+            self._sent += 1
+
+    def _fall_back(self, now: float) -> None:
+        if any(ticket.is_started for ticket in self._tickets.values()):
+            self._progress_at = now
+        cores = len(os.sched_getaffinity(0))
+        for ticket in sorted(self._tickets.values(), key=_urgency):
+            if ticket.local_reason is not None or ticket.order.priority is Priority.SPECULATIVE:
+                continue
+            if (obstacle := self._obstacle(ticket, now)) is None:
+                continue
+            reason, cause = obstacle
+            if not ticket.order.settings.fallback:
+                self._end(ticket, failures.without_fallback(f"Cannot build {ticket.order.job.name}: {cause}"))
+                continue
+            if reason in ("no_cluster", "no_matching_node", "job_too_large"):
+                topic = "cluster" if reason == "no_cluster" else reason
+                counters.warn_once(topic, f"building kernels on this machine, because {cause}")
+            slots = cores
+            if reason == "cluster_busy" and self._remote.status and now - self._progress_at < _QUEUED_S:
+                slots -= self._remote.status.workers_here  # The queue is moving, on these very cores.
+            if self._local.running < slots:
+                ticket.local_reason = reason
+                self._local.start(ticket.id, ticket.order, with_torch=bool(ticket.failures))
+
+    def _obstacle(self, ticket: Ticket, now: float) -> tuple[str, str] | None:
+        """Why not to leave this ticket to the cluster any longer: the reason to count, and the cause in words."""
+        settings, toolchain = ticket.order.settings, ticket.order.job.toolchain
+        status, down_because = self._remote.status, self._remote.down_because
+        if ticket.failures:
+            return failures.REASONS[ticket.failures[0].verdict], ""
+        if ticket.refusal is not None:
+            return "job_too_large", ticket.refusal
+        if ticket.is_started:
+            return None
+        if status is not None and toolchain in status.unfit:
+            return "no_matching_node", f"no node of the cluster can build them: {status.unfit[toolchain]}"
+        # Without fallback, a cluster that has answered before is given time to come back.
+        if down_because is not None and (settings.fallback or not (self._remote.was_ever_up or self._remote.is_open)):
+            return "no_cluster", f"the cluster cannot be used: {down_because}"
+        if ticket.awaited_at is None:
+            return None
+        stalled_s = now - max(ticket.awaited_at, self._progress_at)
+        if not settings.fallback:
+            why = down_because or (status and status.trouble) or "the cluster is busy, empty or still starting"
+            if stalled_s > settings.patience_s:
+                return "no_worker_yet", f"no worker took it in worker_wait_s={settings.patience_s:g}: {why}"
+        elif status is None or not status.workers.get(toolchain):
+            if now - ticket.awaited_at >= settings.patience_s:
+                return "no_worker_yet", ""
+        elif now - ticket.awaited_at > _QUEUED_S:
+            return "cluster_busy", ""
+        return None
+
+
+def _urgency(ticket: Ticket) -> Priority:
+    return ticket.order.priority
+
+
+def _abandon(build: Build) -> None:
+    if not build.done():
+        closed = failures.without_fallback("raycompile was shut down during a compile")
+        build.set_exception(BuildInProcessError("shut_down") if build.order.settings.fallback else closed)

@@ -1,0 +1,62 @@
+"""What to tell the user about a job that was not built."""
+
+import shlex
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from raycompile.client.ticket import BuildInProcessError, Order, RejectedKernelError
+from raycompile.errors import ClusterUnavailableError, CompileTimeoutError, WorkerCrashError
+from raycompile.jobs import saved
+from raycompile.jobs.job import Outcome, Verdict
+
+REASONS = {
+    Verdict.CRASHED: "worker_crashed",
+    Verdict.TIMED_OUT: "worker_timed_out",
+    Verdict.LOST: "worker_lost",
+    Verdict.REJECTED: "worker_failed",
+    Verdict.UNABLE: "worker_failed",
+    Verdict.UNFIT: "worker_failed",
+}
+
+
+def summary(outcome: Outcome) -> str:
+    lines = outcome.detail.strip().splitlines() or [outcome.verdict.value]
+    return lines[0] if outcome.verdict is Verdict.CRASHED else lines[-1]
+
+
+def without_fallback(cause: str) -> ClusterUnavailableError:
+    return ClusterUnavailableError(f"{cause.rstrip('.')}. With `fallback` on, this would be built here instead.")
+
+
+def error_for(order: Order, failures: Sequence[Outcome]) -> Exception:
+    """The error that ends a job after these tries."""
+    last = failures[-1]
+    if last.verdict is Verdict.REJECTED:
+        return RejectedKernelError(last)
+    # If the last try says nothing of the kernel, an earlier one may still show that it is dangerous.
+    for outcome in reversed(failures):
+        if outcome.verdict is Verdict.CRASHED:
+            what = f"Building {order.job.name} crashed every process that tried it"
+            return WorkerCrashError(_explain(what, order, outcome, failures))
+        if outcome.verdict is Verdict.TIMED_OUT:
+            limit = order.settings.compile_timeout_s
+            what = f"Building {order.job.name} took longer than compile_timeout_s={limit:g}"
+            return CompileTimeoutError(_explain(what, order, outcome, failures))
+    if order.settings.fallback:
+        return BuildInProcessError("needs_this_process")
+    return without_fallback(f"Node {last.host} could not build {order.job.name}:\n{last.detail.strip()}")
+
+
+def _explain(what: str, order: Order, outcome: Outcome, failures: Sequence[Outcome]) -> str:
+    nodes = ", then ".join(dict.fromkeys(failure.host for failure in failures))
+    lines = [f"{what}, on node {nodes}."]
+    advice = "To debug it, set TORCHINDUCTOR_COMPILE_THREADS=1, which builds in your own process"
+    try:
+        file, source = saved.save(order.job, Path(order.failures_folder))
+        lines += [f"Its source is saved as {source}", f"{advice}, or run:"]
+        lines += [f"    raycompile replay {shlex.quote(str(file))}"]
+    except OSError as error:
+        lines += [f"Its source could not be saved: {error}", f"{advice}."]
+    lines += ["The worker's last output:", textwrap.indent(outcome.detail or "(none)", "    ")]
+    return "\n".join(lines)

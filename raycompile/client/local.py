@@ -1,0 +1,59 @@
+"""Builders on this machine, for the work that the cluster does not do."""
+
+import socket
+import threading
+from collections.abc import Callable
+
+from raycompile.client.ticket import Order
+from raycompile.jobs import archive
+from raycompile.jobs.job import Outcome, Verdict
+from raycompile.workers.builder import Builder
+
+
+class LocalBuilders:
+    """Used from one thread. Each build waits on a thread of its own, and reports through ``on_done``."""
+
+    def __init__(self, on_done: Callable[[int, Outcome], None]) -> None:
+        self._on_done = on_done
+        self._idle: list[Builder] = []
+        self._busy: dict[int, Builder] = {}
+
+    @property
+    def running(self) -> int:
+        return len(self._busy)
+
+    def start(self, ticket: int, order: Order, with_torch: bool) -> None:
+        kind = (order.job.toolchain, with_torch)
+        builder = next((idle for idle in self._idle if (idle.toolchain, idle.with_torch) == kind), None)
+        if builder is None:
+            builder = Builder(*kind)
+        else:
+            self._idle.remove(builder)
+        self._busy[ticket] = builder
+        threading.Thread(target=self._build, args=(ticket, order, builder), name="raycompile-local", daemon=True).start()
+
+    def release(self, ticket: int) -> bool:
+        """Call this for each report. Returns whether that build had real torch."""
+        self._idle.append(builder := self._busy.pop(ticket))
+        return builder.with_torch
+
+    def abort(self, ticket: int) -> None:
+        self._busy[ticket].abort()
+
+    def close_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def close(self) -> None:
+        for builder in self._busy.values():
+            builder.abort()
+        self.close_idle()
+
+    def _build(self, ticket: int, order: Order, builder: Builder) -> None:
+        try:
+            outcome, files = builder.build(order.job, order.settings.compile_timeout_s)
+            if outcome.verdict is Verdict.BUILT:
+                archive.install(files, order.destination)
+        except Exception as error:  # Whatever it is, the ticket must hear of it.
+            outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=f"{type(error).__name__}: {error}")
+        self._on_done(ticket, outcome)

@@ -1,0 +1,39 @@
+"""This process's clients: one for each value of ``address`` that it has used."""
+
+import atexit
+import os
+import threading
+
+from raycompile.client.client import Client
+
+
+class _Registry:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.lock = threading.Lock()
+        self.clients: dict[str | None, Client] = {}
+
+
+_registry = _Registry()
+
+
+def client_for(address: str | None) -> Client:
+    with _registry.lock:
+        client = _registry.clients.get(address)
+        if client is None or client.is_closed:
+            client = _registry.clients[address] = Client(address)
+        return client
+
+
+def close_all(wait_s: float = 10.0) -> None:
+    with _registry.lock:
+        clients, _registry.clients = _registry.clients, {}
+    for client in clients.values():
+        client.close(wait_s)
+
+
+# A forked child has none of the threads. Helpers end by themselves with this process, so exit need not wait.
+os.register_at_fork(after_in_child=_registry.forget)
+atexit.register(close_all, wait_s=0.05)

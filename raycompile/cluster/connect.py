@@ -1,0 +1,114 @@
+"""From a sidecar's start to a coordinator that answers."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import raycompile
+from raycompile.cluster import discovery, private
+from raycompile.cluster.discovery import NoClusterError
+from raycompile.jobs.protocol import Hello
+
+NAMESPACE = "raycompile"
+
+_JOIN_S = 9.0
+_JOIN_AS_RAY_CLIENT_S = 30.0
+_START_S = 90.0
+
+_PACKAGE = Path(raycompile.__file__).parent
+
+# Nodes may have another release of raycompile, or none. The coordinator and its actors inherit this.
+_SHIPPED = {"py_modules": [str(_PACKAGE)], "excludes": ["__pycache__"], "config": {"eager_install": False}}
+
+Deadline = Callable[[float, str], AbstractContextManager[None]]
+"""Gives up with the given cause unless the block ends in so many seconds. Ray's calls cannot be interrupted."""
+
+
+def release() -> str:
+    """Names this code. Processes share a coordinator only if they run the same, edits included."""
+    digest = hashlib.sha256()
+    for file in sorted(_PACKAGE.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return f"{raycompile.__version__}-{digest.hexdigest()[:12]}"
+
+
+class Connection:
+    """This process as a driver of the cluster, and as a client of its coordinator."""
+
+    def __init__(self, hello: Hello, deadline: Deadline) -> None:
+        self._release = release()
+        self.client = os.urandom(8).hex()
+        # The coordinator will outlive this job, so it must inherit nothing from it.
+        os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
+        with deadline(_JOIN_S, "the cluster's address could not be looked up"):
+            address = discovery.find(hello)
+        is_private = address is None
+        if address is None:
+            with deadline(_START_S, "the private Ray instance did not start"):
+                address = self._lease_private()
+
+        import ray
+
+        is_ray_client = address.startswith("ray://")
+        seconds = _START_S if is_private else _JOIN_AS_RAY_CLIENT_S if is_ray_client else _JOIN_S
+        with deadline(seconds, f"the cluster at {address} did not let us join"):
+            try:
+                ray.init(
+                    address,
+                    namespace=NAMESPACE,
+                    runtime_env=None if is_private else _SHIPPED,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
+            except Exception as error:
+                raise NoClusterError(f"cannot join the cluster at {address}: {error}") from error
+        node = "" if is_ray_client else ray.get_runtime_context().get_node_id()
+        with deadline(_START_S, f"the coordinator did not start on the cluster at {address}"):
+            self.coordinator = self._join(hello.runtime_env, node)
+
+    def _lease_private(self) -> str:
+        private.use_private_environment()
+        self._lease = private.Lease(self._release)
+        import ray  # noqa: F401  # While the instance starts.
+
+        address, os.environ["RAY_AUTH_TOKEN"] = self._lease.wait()
+        return address
+
+    def _join(self, pool: str, node: str) -> Any:
+        import ray
+        from ray.exceptions import RayActorError
+
+        for tries_left in (2, 1, 0):
+            coordinator = self._coordinator()
+            try:
+                ray.get(coordinator.join.remote(self.client, pool, node))
+                break
+            except RayActorError:  # It died under its name, which is now free.
+                if not tries_left:
+                    raise
+        return coordinator
+
+    def _coordinator(self) -> Any:
+        import ray
+
+        from raycompile.cluster.coordinator import Coordinator
+
+        name = f"coordinator-{self._release}"
+        try:
+            return ray.get_actor(name)
+        except ValueError:
+            pass
+        options = ray.remote(Coordinator).options(
+            name=name,
+            get_if_exists=True,
+            lifetime="detached",
+            num_cpus=0,
+            resources={"node:__internal_head__": 0.001},
+            scheduling_strategy="DEFAULT",
+            max_concurrency=100_000,  # Every client keeps one call waiting.
+        )
+        return options.remote()

@@ -1,0 +1,148 @@
+"""The one detached actor of a cluster and release. It holds nothing that clients cannot send again."""
+
+import asyncio
+import contextlib
+import os
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+
+import ray
+
+from raycompile.clock import AwakeClock
+from raycompile.cluster.fleet import Fleet
+from raycompile.cluster.queue import Need, Queue
+from raycompile.jobs.protocol import Ask, Cancel, Notice, Promote, Request, Status, Warm
+from raycompile.jobs.toolchain import Toolchain
+
+_TICK_S = 0.2
+_NODES_EVERY_S = 2.0
+_POLL_S = 1.0
+_CLIENT_SILENT_S = 15.0
+_UNUSED_S = 600.0
+
+WARM_S = 20.0
+_MAX_WARM = 16
+
+
+@dataclass
+class _Member:
+    pool: str
+    node: str
+    heard_at: float
+    outbox: list[Notice] = field(default_factory=list)
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    warm: dict[Toolchain, tuple[int, float]] = field(default_factory=dict)
+    """Each toolchain that it has used: how many workers to keep ready, and until when."""
+
+
+class Coordinator:
+    def __init__(self) -> None:
+        self._clock = AwakeClock()
+        self._members: dict[str, _Member] = {}
+        self._queue = Queue(self._notify)
+        self._fleet = Fleet(self._queue, self._clock, self._wake_all)
+        self._fleet.set_nodes(ray.nodes())
+        self._upkeep: asyncio.Future[tuple[None, None]] | None = None
+
+    async def join(self, client: str, pool: str, node: str) -> None:
+        if self._upkeep is None:
+            self._upkeep = asyncio.gather(self._keep_up(), self._follow_nodes())
+            self._upkeep.add_done_callback(_exit)
+        self._members[client] = member = _Member(pool, node, self._clock.now())
+        member.has_news.set()
+        self._queue.add_client(client, pool)
+
+    async def leave(self, client: str) -> None:
+        if self._members.pop(client, None):
+            self._queue.drop_client(client)
+            used = {Need(member.pool, toolchain) for member in self._members.values() for toolchain in member.warm}
+            for need in self._queue.unfit.keys() - used:
+                del self._queue.unfit[need]
+
+    async def send(self, client: str, requests: list[Request]) -> None:
+        member = self._member(client)
+        until = self._clock.now() + WARM_S
+        for request in requests:
+            match request:
+                case Warm(toolchain, max_workers):
+                    member.warm[toolchain] = (min(max_workers, _MAX_WARM), until)
+                    member.has_news.set()
+                    self._scale()
+                case Ask():
+                    member.warm[request.job.toolchain] = (min(request.max_workers, _MAX_WARM), until)
+                    self._queue.ask(client, request)
+                case Promote(ticket, priority):
+                    self._queue.promote(client, ticket, priority)
+                case Cancel(ticket):
+                    self._queue.cancel(client, ticket)
+        self._fleet.dispatch()
+
+    async def poll(self, client: str) -> list[Notice]:
+        """The client's news, as soon as there is any, and within a second in any case."""
+        member = self._member(client)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(member.has_news.wait(), _POLL_S)
+        member.has_news.clear()
+        notices, member.outbox = member.outbox, []
+        return [*notices, self._status(member)]
+
+    def _member(self, client: str) -> _Member:
+        if client not in self._members:
+            raise LookupError("the coordinator had given this client up for dead")
+        member = self._members[client]
+        member.heard_at = self._clock.now()
+        return member
+
+    def _status(self, member: _Member) -> Status:
+        needs = [Need(member.pool, toolchain) for toolchain in member.warm]
+        return Status(
+            workers={need.toolchain: self._queue.workers_for(need) for need in needs},
+            workers_here=self._queue.workers_on(member.node),
+            unfit={need.toolchain: why for need in needs if (why := self._fleet.unfit_everywhere(need))},
+            trouble=self._fleet.trouble(member.pool),
+        )
+
+    def _notify(self, client: str, notice: Notice) -> None:
+        self._members[client].outbox.append(notice)
+        self._members[client].has_news.set()
+
+    def _wake_all(self) -> None:
+        for member in self._members.values():
+            member.has_news.set()
+
+    def _scale(self) -> None:
+        now = self._clock.now()
+        warm: Counter[Need] = Counter()
+        for member in self._members.values():
+            for toolchain, (count, until) in member.warm.items():
+                if now < until:
+                    need = Need(member.pool, toolchain)
+                    warm[need] = max(warm[need], count)
+        self._fleet.scale(warm)
+
+    async def _keep_up(self) -> None:
+        used_at = self._clock.now()
+        while (now := self._clock.now()) - used_at < _UNUSED_S:
+            for client, member in list(self._members.items()):
+                used_at = now
+                if now - member.heard_at > _CLIENT_SILENT_S:
+                    await self.leave(client)
+            self._fleet.watch()
+            self._scale()
+            await asyncio.sleep(_TICK_S)
+        # Otherwise every release that ever ran would leave an actor on the head node.
+        ray.kill(ray.get_runtime_context().current_actor)
+
+    async def _follow_nodes(self) -> None:
+        while True:
+            await asyncio.sleep(_NODES_EVERY_S)
+            self._fleet.set_nodes(await asyncio.to_thread(ray.nodes))
+
+
+def _exit(upkeep: "asyncio.Future[tuple[None, None]]") -> None:
+    """A coordinator without upkeep would look alive and do nothing. Clients replace a dead one."""
+    if error := upkeep.exception():
+        traceback.print_exception(error)
+    os._exit(1)

@@ -1,0 +1,195 @@
+"""The coordinator's compile actors: started on demand, watched, replaced, and let go when idle."""
+
+import asyncio
+import itertools
+import json
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError
+
+from raycompile.clock import AwakeClock
+from raycompile.cluster.actor import CompileActor
+from raycompile.cluster.queue import Assignment, Need, Queue
+from raycompile.jobs.job import Outcome, Verdict
+
+IDLE_S = 10.0
+_IDLE_WHEN_OTHERS_WAIT_S = 1.0
+_WASTED_S = 5.0
+_PING_AFTER_S = 3.0
+_SILENT_S = 12.0
+_RETRY_START_S = 3.0
+
+# Actors asked for beyond the cluster's CPUs stay pending, which is what makes the autoscaler add nodes.
+_MAX_PENDING = 16
+
+_RemoteActor = ray.remote(CompileActor)
+
+
+@dataclass(eq=False)
+class _Worker:
+    id: int
+    actor: Any
+    pool: str
+    shunned: frozenset[str]
+    used_at: float
+    heard_at: float
+    node: str | None = None
+    """None until the actor is ready."""
+
+    is_pinged: bool = False
+
+
+class Fleet:
+    def __init__(self, queue: Queue, clock: AwakeClock, on_change: Callable[[], None]) -> None:
+        self._queue = queue
+        self._clock = clock
+        self._on_change = on_change
+        self._workers: dict[int, _Worker] = {}
+        self._ids = itertools.count()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._cpus: dict[str, int] = {}
+        self._hosts: dict[str, str] = {}
+        self._failed_starts: dict[str, tuple[float, str]] = {}
+
+    def set_nodes(self, nodes: list[dict[str, Any]]) -> None:
+        self._hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
+        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
+        self._cpus = {node: count for node, count in cpus.items() if count}
+
+    def unfit_everywhere(self, need: Need) -> str | None:
+        """Why no node can meet ``need``, once each has been asked."""
+        unfit = self._queue.unfit.get(need, {})
+        if self._cpus and all(node in unfit for node in self._cpus):
+            return unfit[next(iter(self._cpus))]
+        return None
+
+    def trouble(self, pool: str) -> str:
+        return self._failed_starts[pool][1] if pool in self._failed_starts else ""
+
+    def dispatch(self) -> None:
+        for assignment in self._queue.assign():
+            self._spawn(self._build(self._workers[assignment.worker], assignment))
+
+    def scale(self, warm: Counter[Need]) -> None:
+        """Match the number of actors to the jobs at hand, and to ``warm``, the wish for jobs to come."""
+        queued = self._queue.queued()
+        kept: set[_Worker] = set()
+        for need, count in ((self._queue.running() + queued) | warm).items():
+            if self.unfit_everywhere(need):
+                continue  # Demand would only make the autoscaler add more nodes of the same kind.
+            shunned = frozenset(self._queue.unfit.get(need, ()))
+            cpus = sum(count for node, count in self._cpus.items() if node not in shunned)
+            count = min(count, cpus + _MAX_PENDING if queued[need] else max(cpus, 1))
+            have = [worker for worker in self._workers.values() if self._may_serve(worker, need, shunned)]
+            have.sort(key=lambda worker: (worker.node is None, -worker.used_at))
+            kept.update(have[:count])
+            kept.update(self._start(need, shunned, count - len(have)))
+
+        now = self._clock.now()
+        starved_pools = {need.pool for need in queued}
+        for worker in list(self._workers.values()):
+            idle_s = 0.0 if self._queue.is_busy(worker.id) else now - worker.used_at
+            in_the_way = worker.node is not None and bool(starved_pools - {worker.pool})
+            if idle_s > (_IDLE_WHEN_OTHERS_WAIT_S if in_the_way else IDLE_S) and (in_the_way or worker not in kept):
+                self._remove(worker, "it was idle")
+
+    def watch(self) -> None:
+        """Ray takes a minute to notice a frozen node, so we ask its actors ourselves."""
+        now = self._clock.now()
+        for worker in list(self._workers.values()):
+            if worker.node is None:
+                continue
+            if now - worker.heard_at > _SILENT_S:
+                self._remove(worker, f"The worker did not answer for {_SILENT_S:.0f} s.")
+            elif self._queue.is_wasted(worker.id) and now - worker.used_at > _WASTED_S:
+                self._remove(worker, "nobody wants its job")
+            elif now - worker.heard_at > _PING_AFTER_S and not worker.is_pinged:
+                worker.is_pinged = True
+                self._spawn(self._ping(worker))
+
+    @staticmethod
+    def _may_serve(worker: _Worker, need: Need, shunned: frozenset[str]) -> bool:
+        if worker.pool != need.pool:
+            return False
+        return shunned <= worker.shunned if worker.node is None else worker.node not in shunned
+
+    def _start(self, need: Need, shunned: frozenset[str], count: int) -> list[_Worker]:
+        now = self._clock.now()
+        if need.pool in self._failed_starts and now - self._failed_starts[need.pool][0] < _RETRY_START_S:
+            return []
+        options = {
+            "num_cpus": 1,
+            "max_concurrency": 2,
+            "runtime_env": json.loads(need.pool),
+            "label_selector": {"ray.io/node-id": f"!in({','.join(sorted(shunned))})"} if shunned else None,
+        }
+        started = []
+        for _ in range(count):
+            worker = _Worker(next(self._ids), _RemoteActor.options(**options).remote(), need.pool, shunned, now, now)
+            self._workers[worker.id] = worker
+            self._spawn(self._prepare(worker, need))
+            started.append(worker)
+        return started
+
+    async def _prepare(self, worker: _Worker, need: Need) -> None:
+        try:
+            node, problem = await worker.actor.prepare.remote(need.toolchain)
+        except RayError as error:
+            if worker.id in self._workers:
+                self._failed_starts[need.pool] = (self._clock.now(), str(error))
+                self._remove(worker, str(error))
+            return
+        if worker.id not in self._workers:
+            return
+        self._failed_starts.pop(need.pool, None)
+        worker.node = node
+        worker.used_at = worker.heard_at = self._clock.now()
+        if problem is not None and problem.verdict is Verdict.UNFIT:
+            self._queue.mark_unfit(need, node, problem)
+        self._queue.add_worker(worker.id, worker.pool, node)
+        self.dispatch()
+        self._on_change()
+
+    async def _build(self, worker: _Worker, assignment: Assignment) -> None:
+        worker.used_at = self._clock.now()
+        # Two results, so that the files go to the sidecars without being unpacked here.
+        reply, archive = worker.actor.build.options(num_returns=2).remote(assignment.job, assignment.timeout_s)
+        try:
+            outcome = await reply
+        except RayError as error:
+            self._remove(worker, str(error), Verdict.CRASHED if isinstance(error, OutOfMemoryError) else Verdict.LOST)
+            return
+        if worker.id in self._workers:
+            worker.used_at = worker.heard_at = self._clock.now()
+            self._queue.finish(worker.id, outcome, archive if outcome.verdict is Verdict.BUILT else None)
+            self.dispatch()
+
+    async def _ping(self, worker: _Worker) -> None:
+        try:
+            await worker.actor.ping.remote()
+        except RayError as error:
+            if not self._queue.is_busy(worker.id):  # Otherwise the build's own error says more.
+                self._remove(worker, str(error))
+        else:
+            worker.heard_at = self._clock.now()
+        worker.is_pinged = False
+
+    def _remove(self, worker: _Worker, why: str, verdict: Verdict = Verdict.LOST) -> None:
+        if self._workers.pop(worker.id, None) is None:
+            return
+        # ray.kill can block on a frozen node.
+        asyncio.get_running_loop().run_in_executor(None, ray.kill, worker.actor)
+        if worker.node is not None:
+            host = self._hosts.get(worker.node, worker.node)
+            self._queue.remove_worker(worker.id, Outcome(verdict, host, detail=why))
+            self.dispatch()
+            self._on_change()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,270 @@
+"""Who builds what: priorities, fairness, joining and retrying. It has no Ray and no clock in it.
+
+    ask -> a lane of its client (by priority and need) -> assign -> a worker -> finish -> every waiter
+                 ^                                                     |
+                 `----------------- crashed, lost or unfit ------------'
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.protocol import Ask, Finished, Notice, Priority, Requeued, Started
+from raycompile.jobs.toolchain import Toolchain
+
+MAX_TRIES = {Verdict.CRASHED: 3, Verdict.LOST: 8}
+"""Losses are not the kernel's fault. They are bounded only so that every job ends."""
+
+
+class Need(NamedTuple):
+    """What a job asks of a worker."""
+
+    pool: str
+    """The ``runtime_env`` that the worker was started with."""
+
+    toolchain: Toolchain
+
+
+class Assignment(NamedTuple):
+    worker: int
+    job: Job
+    timeout_s: float
+
+
+@dataclass(eq=False)
+class _Client:
+    name: str
+    pool: str
+    max_workers: int = 1
+    running: int = 0
+    waiters: dict[int, "_Waiter"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Waiter:
+    client: _Client
+    ticket: int
+    entry: "_Entry"
+    need: Need
+    priority: Priority
+    timeout_s: float
+
+
+@dataclass(eq=False)
+class _Entry:
+    """One key, and everyone who waits for it."""
+
+    job: Job
+    waiters: dict[_Waiter, None] = field(default_factory=dict)
+    is_running: bool = False
+    failures: Counter[Verdict] = field(default_factory=Counter)
+    failed_on: set[str] = field(default_factory=set)
+
+
+class _Run(NamedTuple):
+    entry: _Entry
+    waiter: _Waiter
+    timeout_s: float
+
+
+class _Site(NamedTuple):
+    """Workers at one site are interchangeable."""
+
+    pool: str
+    node: str
+
+
+_Lanes = dict[Need, dict[_Waiter, None]]
+
+
+class Queue:
+    def __init__(self, notify: Callable[[str, Notice], None]) -> None:
+        self._notify = notify
+        self._clients: dict[str, _Client] = {}
+        self._entries: dict[str, _Entry] = {}
+        # Only clients with something queued are here, in the order of their turns.
+        self._turns: dict[Priority, OrderedDict[_Client, _Lanes]] = {p: OrderedDict() for p in Priority}
+        self._sites: dict[int, _Site] = {}
+        self._headcount: Counter[_Site] = Counter()
+        self._idle: dict[_Site, list[int]] = {}
+        self._runs: dict[int, _Run] = {}
+        self.unfit: dict[Need, dict[str, str]] = {}
+        """The nodes that cannot meet each need, and why."""
+
+    def add_client(self, name: str, pool: str) -> None:
+        self._clients[name] = _Client(name, pool)
+
+    def drop_client(self, name: str) -> None:
+        for waiter in list(self._clients.pop(name).waiters.values()):
+            self._forget(waiter)
+
+    def ask(self, name: str, ask: Ask) -> None:
+        client = self._clients[name]
+        client.max_workers = ask.max_workers
+        entry = self._entries.setdefault(ask.job.key, _Entry(ask.job))
+        need = Need(client.pool, ask.job.toolchain)
+        waiter = _Waiter(client, ask.ticket, entry, need, ask.priority, ask.timeout_s)
+        client.waiters[ask.ticket] = waiter
+        entry.waiters[waiter] = None
+        if entry.is_running:
+            self._notify(name, Started(ask.ticket))
+        else:
+            self._enqueue(waiter)
+
+    def promote(self, name: str, ticket: int, priority: Priority) -> None:
+        waiter = self._clients[name].waiters.get(ticket)
+        if waiter is None or waiter.priority <= priority:
+            return
+        if waiter.entry.is_running:
+            waiter.priority = priority
+        else:
+            self._dequeue(waiter)
+            waiter.priority = priority
+            self._enqueue(waiter)
+
+    def cancel(self, name: str, ticket: int) -> None:
+        if waiter := self._clients[name].waiters.get(ticket):
+            self._forget(waiter)
+
+    def add_worker(self, worker: int, pool: str, node: str) -> None:
+        self._sites[worker] = site = _Site(pool, node)
+        self._headcount[site] += 1
+        self._idle.setdefault(site, []).append(worker)
+
+    def remove_worker(self, worker: int, outcome: Outcome) -> None:
+        """The worker is gone, or given up for lost. ``outcome`` is that of its job, if it had one."""
+        if worker in self._runs:
+            self.finish(worker, outcome)
+        site = self._sites.pop(worker)
+        self._headcount -= Counter([site])
+        self._take_idle(site, worker)
+
+    def mark_unfit(self, need: Need, node: str, outcome: Outcome) -> None:
+        self.unfit.setdefault(need, {})[node] = f"on node {outcome.host}, {outcome.detail}"
+
+    def assign(self) -> list[Assignment]:
+        """Give jobs to idle workers."""
+        assignments = []
+        for site in list(self._idle):
+            while site in self._idle and (waiter := self._next_for(site)):
+                # The worker that was last busy goes first, so that spare ones stay idle and can leave.
+                worker = self._take_idle(site, self._idle[site][-1])
+                assignments.append(self._start(worker, waiter))
+        return assignments
+
+    def finish(self, worker: int, outcome: Outcome, archive: object = None) -> None:
+        entry, chosen, timeout_s = self._runs.pop(worker)
+        site = self._sites[worker]
+        self._idle.setdefault(site, []).append(worker)
+        chosen.client.running -= 1
+
+        answered = list(entry.waiters)
+        if outcome.verdict is Verdict.UNFIT:
+            self.mark_unfit(chosen.need, site.node, outcome)
+            answered = []
+        elif outcome.verdict is Verdict.TIMED_OUT:
+            answered = [waiter for waiter in answered if waiter.timeout_s <= timeout_s]
+        elif outcome.verdict in MAX_TRIES:
+            entry.failures[outcome.verdict] += 1
+            entry.failed_on.add(site.node)
+            if entry.failures[outcome.verdict] < MAX_TRIES[outcome.verdict]:
+                answered = []
+
+        for index, waiter in enumerate(answered):
+            self._forget(waiter)
+            self._notify(waiter.client.name, Finished(waiter.ticket, outcome, index > 0, archive))
+        entry.is_running = False
+        for waiter in entry.waiters:
+            self._enqueue(waiter)
+            self._notify(waiter.client.name, Requeued(waiter.ticket))
+        if not entry.waiters:
+            del self._entries[entry.job.key]
+
+    def is_busy(self, worker: int) -> bool:
+        return worker in self._runs
+
+    def is_wasted(self, worker: int) -> bool:
+        """It is building something that nobody waits for any more."""
+        return worker in self._runs and not self._runs[worker].entry.waiters
+
+    def workers_for(self, need: Need) -> int:
+        return sum(count for site, count in self._headcount.items() if self._fits(site, need))
+
+    def workers_on(self, node: str) -> int:
+        return sum(count for site, count in self._headcount.items() if site.node == node)
+
+    def running(self) -> Counter[Need]:
+        return Counter(run.waiter.need for run in self._runs.values())
+
+    def queued(self) -> Counter[Need]:
+        """How many more workers each need could use right now."""
+        wanted: Counter[Need] = Counter()
+        room = {client: max(0, client.max_workers - client.running) for client in self._clients.values()}
+        for turns in self._turns.values():
+            for client, lanes in turns.items():
+                for need, lane in lanes.items():
+                    wanted[need] += (count := min(len(lane), room[client]))
+                    room[client] -= count
+        distinct = len(self._entries) - len(self._runs)
+        return +Counter({need: min(count, distinct) for need, count in wanted.items()})
+
+    def _fits(self, site: _Site, need: Need) -> bool:
+        return site.pool == need.pool and site.node not in self.unfit.get(need, ())
+
+    def _next_for(self, site: _Site) -> _Waiter | None:
+        for turns in self._turns.values():
+            for client, lanes in turns.items():
+                if client.running < client.max_workers and (waiter := next(self._suited(site, lanes), None)):
+                    turns.move_to_end(client)
+                    return waiter
+        return None
+
+    def _suited(self, site: _Site, lanes: _Lanes) -> Iterator[_Waiter]:
+        for need, lane in lanes.items():
+            for waiter in lane if self._fits(site, need) else ():
+                failed_on = waiter.entry.failed_on
+                if site.node not in failed_on or not any(
+                    other.node not in failed_on and self._fits(other, need) for other in self._headcount
+                ):
+                    yield waiter
+
+    def _start(self, worker: int, chosen: _Waiter) -> Assignment:
+        entry = chosen.entry
+        for waiter in entry.waiters:
+            self._dequeue(waiter)
+            self._notify(waiter.client.name, Started(waiter.ticket))
+        entry.is_running = True
+        chosen.client.running += 1
+        timeout_s = min(waiter.timeout_s for waiter in entry.waiters)
+        self._runs[worker] = _Run(entry, chosen, timeout_s)
+        return Assignment(worker, replace(entry.job, toolchain=chosen.need.toolchain), timeout_s)
+
+    def _take_idle(self, site: _Site, worker: int) -> int:
+        self._idle[site].remove(worker)
+        if not self._idle[site]:
+            del self._idle[site]
+        return worker
+
+    def _enqueue(self, waiter: _Waiter) -> None:
+        lanes = self._turns[waiter.priority].setdefault(waiter.client, {})
+        lanes.setdefault(waiter.need, {})[waiter] = None
+
+    def _dequeue(self, waiter: _Waiter) -> None:
+        turns = self._turns[waiter.priority]
+        lanes = turns[waiter.client]
+        del lanes[waiter.need][waiter]
+        if not lanes[waiter.need]:
+            del lanes[waiter.need]
+        if not lanes:
+            del turns[waiter.client]
+
+    def _forget(self, waiter: _Waiter) -> None:
+        entry = waiter.entry
+        del waiter.client.waiters[waiter.ticket]
+        del entry.waiters[waiter]
+        if not entry.is_running:
+            self._dequeue(waiter)
+            if not entry.waiters:
+                del self._entries[entry.job.key]

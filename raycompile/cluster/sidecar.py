@@ -1,0 +1,155 @@
+"""The process that talks to Ray for one client, and writes the client's files.
+
+Ray ends its drivers when the head or their node dies, and takes over their signal handlers. So the driver
+is this process, never the user's. It recovers from nothing: on any trouble it says why and exits, and the
+client starts another.
+"""
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from multiprocessing import connection
+from typing import NoReturn
+
+from raycompile.cluster.connect import Connection
+from raycompile.cluster.discovery import NoClusterError
+from raycompile.jobs import archive
+from raycompile.jobs.job import Outcome, Verdict
+from raycompile.jobs.protocol import Ask, Cancel, Finished, Lost, Notice, Request, Requeued
+
+_FETCH_S = 15.0
+_GOODBYE_S = 1.0
+_MAX_BATCH = 256
+
+
+class Sidecar:
+    def __init__(self, client: connection.Connection) -> None:
+        self._client = client
+        self._sending = threading.Lock()
+        self._outbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._asks: dict[int, Ask] = {}
+        self._installers = ThreadPoolExecutor(4)
+        self._cluster: Connection | None = None
+
+    def run(self) -> None:
+        self._or_give_up(self._run)
+
+    def _run(self) -> None:
+        hello = self._client.recv()
+        threading.Thread(target=self._or_give_up, args=[self._read_client], daemon=True).start()
+        self._cluster = cluster = Connection(hello, self._deadline)
+        threading.Thread(target=self._or_give_up, args=[partial(self._forward, cluster)], daemon=True).start()
+        self._poll(cluster)
+
+    def _or_give_up(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except NoClusterError as error:
+            self._give_up(str(error))
+        except Exception as error:
+            traceback.print_exc()
+            self._give_up(f"{type(error).__name__}: {error}")
+
+    def _give_up(self, cause: str) -> NoReturn:
+        self._tell([Lost(cause)])
+        os._exit(1)
+
+    @contextlib.contextmanager
+    def _deadline(self, seconds: float, cause: str) -> Iterator[None]:
+        timer = threading.Timer(seconds, self._give_up, [f"{cause} in {seconds:.0f} s"])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _tell(self, notices: list[Notice]) -> None:
+        with self._sending, contextlib.suppress(OSError):  # _read_client deals with a client that has gone.
+            self._client.send(notices)
+
+    def _read_client(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                for request in self._client.recv():
+                    if isinstance(request, Ask):
+                        self._asks[request.ticket] = request
+                    elif isinstance(request, Cancel):
+                        self._asks.pop(request.ticket, None)
+                    self._outbox.put(request)
+        self._say_goodbye()
+
+    def _say_goodbye(self) -> NoReturn:
+        threading.Timer(_GOODBYE_S, os._exit, [0]).start()
+        if self._cluster is not None:
+            import ray
+
+            with contextlib.suppress(Exception):
+                ray.get(self._cluster.coordinator.leave.remote(self._cluster.client))
+                self._installers.shutdown(cancel_futures=True)
+                ray.shutdown()
+        os._exit(0)
+
+    def _forward(self, cluster: Connection) -> None:
+        """One call at a time, which keeps requests in order and gathers them into batches."""
+        import ray
+
+        while True:
+            batch = [self._outbox.get()]
+            while not self._outbox.empty() and len(batch) < _MAX_BATCH:
+                batch.append(self._outbox.get())
+            ray.get(cluster.coordinator.send.remote(cluster.client, batch))
+
+    def _poll(self, cluster: Connection) -> None:
+        import ray
+
+        while True:
+            passed_on = []
+            for notice in ray.get(cluster.coordinator.poll.remote(cluster.client)):
+                if not isinstance(notice, Finished):
+                    passed_on.append(notice)
+                elif notice.archive is None:
+                    self._asks.pop(notice.ticket, None)
+                    passed_on.append(notice)
+                else:
+                    self._installers.submit(self._or_give_up, partial(self._install, notice))
+            self._tell(passed_on)
+
+    def _install(self, finished: Finished) -> None:
+        import ray
+        from ray.exceptions import RayError
+
+        if (ask := self._asks.get(finished.ticket)) is None:
+            return
+        outcome = finished.outcome
+        try:
+            archive.install(ray.get(finished.archive, timeout=_FETCH_S), ask.destination)
+        except RayError:  # The node that held the files has gone.
+            self._tell([Requeued(ask.ticket)])
+            self._outbox.put(ask)
+            return
+        except (OSError, archive.ArchiveError) as error:
+            outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=f"Cannot install the result: {error}")
+        self._asks.pop(finished.ticket, None)
+        self._tell([replace(finished, outcome=outcome, archive=None)])
+
+
+def _follow(parent: int) -> None:
+    """A fork made outside Python keeps the client's end of the connection open."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    time.sleep(2 * _GOODBYE_S)
+    os._exit(0)
+
+
+def main(fd: int) -> None:
+    os.set_inheritable(fd, False)
+    threading.Thread(target=_follow, args=[os.getppid()], daemon=True).start()
+    Sidecar(connection.Connection(fd)).run()

@@ -1,0 +1,124 @@
+"""The futures that Inductor holds, and the errors that it expects from them."""
+
+import contextlib
+import shlex
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import Any
+
+from torch._inductor.compile_worker.subproc_pool import SubprocException
+from torch._inductor.exc import CppCompileError
+
+from raycompile.client.ticket import Build, BuildInProcessError, RejectedKernelError
+from raycompile.errors import ClusterUnavailableError, CompileTimeoutError, WorkerCrashError
+from raycompile.inductor.session import Session
+from raycompile.report.counters import counters
+
+is_tuning: ContextVar[bool] = ContextVar("raycompile_is_tuning", default=False)
+"""Whatever is built now is a candidate, which the graph can do without."""
+
+
+@contextlib.contextmanager
+def tuning() -> Iterator[None]:
+    token = is_tuning.set(True)
+    try:
+        yield
+    finally:
+        is_tuning.reset(token)
+
+
+class StopTuning(BaseException):
+    """Carries an error past Inductor's tuners, which take any Exception to mean a bad candidate."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+@contextlib.contextmanager
+def tuning_may_stop() -> Iterator[None]:
+    try:
+        yield
+    except StopTuning as stop:
+        raise stop.error from None
+
+
+def inductor_error(build: Build, error: BaseException) -> BaseException:
+    """``error`` in the form that stock's own builds give it."""
+    order = build.order
+    if isinstance(error, RejectedKernelError):
+        outcome = error.outcome
+        if outcome.error_type == "CppCompileError":
+            command, _, output = outcome.detail.partition("\n")
+            return CppCompileError(shlex.split(command), output)  # type: ignore[no-any-return]
+        details = f"On node {outcome.host}:\n{outcome.detail}"
+        if outcome.error_type == "PTXASError":
+            from triton.runtime.errors import PTXASError
+
+            return PTXASError(details)  # type: ignore[no-any-return]
+        return SubprocException(details, order.job.name)  # type: ignore[no-any-return]
+    if order.is_candidate:
+        is_timeout = isinstance(error, CompileTimeoutError)
+        if isinstance(error, ClusterUnavailableError) or (is_timeout and order.settings.on_timeout == "raise"):
+            return StopTuning(error)
+        if is_timeout or isinstance(error, WorkerCrashError):
+            counters.warn_once(order.job.key, f"skipping a tuning candidate. {error}")
+    return error
+
+
+def wait_for(session: Session, build: Build) -> str | None:
+    """Block until the files are in place. Returns a reason if the caller must build them itself."""
+    session.hurry([build])
+    error = build.exception()
+    if isinstance(error, BuildInProcessError):
+        counters.warn_once(error.reason, f"building {build.order.job.name} in this process ({error.reason})")
+        return error.reason
+    if error is not None:
+        raise inductor_error(build, error)
+    return None
+
+
+class KernelFuture(Future[Any]):
+    """All the builds of one kernel. Resolves as stock's pool does, to ``(kernel, microseconds)``."""
+
+    def __init__(self, session: Session, kernel: object, builds: Sequence[Build], configs: int = 1) -> None:
+        super().__init__()
+        self._session = session
+        self._kernel = kernel
+        self._builds = builds
+        self._configs = configs
+        self._left = len(builds)
+        self._counting = threading.Lock()
+        if not builds:
+            self.set_result((kernel, 0))
+        for build in builds:
+            build.add_done_callback(self._on_build)
+
+    def hurry(self) -> None:
+        self._session.hurry(self._builds)
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.hurry()
+        return super().result(timeout)
+
+    def _on_build(self, _build: Future[float]) -> None:
+        with self._counting:
+            self._left -= 1
+            if self._left:
+                return
+        # What was cancelled, or must be built in this process, is built when Inductor loads the kernel.
+        ended = [(build, build.exception()) for build in self._builds if not build.cancelled()]
+        errors = [
+            inductor_error(build, error)
+            for build, error in ended
+            if error is not None and not isinstance(error, BuildInProcessError)
+        ]
+        # Inductor drops a config that ptxas refuses, as long as another is left.
+        fatal = [error for error in errors if type(error).__name__ != "PTXASError" or len(errors) == self._configs]
+        if fatal:
+            self.set_exception(fatal[0])
+        else:
+            seconds = sum(build.result() for build, error in ended if error is None)
+            self.set_result((self._kernel, int(seconds * 1e6)))

@@ -1,0 +1,89 @@
+"""Hooks on the compile of a whole graph, and on the life of stock's pool."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch.utils._triton import has_triton_package
+
+from raycompile.errors import RaycompileError
+from raycompile.inductor import cpp_jobs, scope
+from raycompile.inductor.futures import KernelFuture, tuning_may_stop
+from raycompile.inductor.hook import Hook
+from raycompile.inductor.session import Session
+
+log = logging.getLogger(__name__)
+
+
+def warm(session: Session, is_for_gpu: bool) -> None:
+    """Have the cluster get workers ready. This is only a hint, so it never raises."""
+    if session.is_serial or (is_for_gpu and not has_triton_package()):
+        return
+    try:
+        if is_for_gpu:
+            from raycompile.inductor import triton_jobs
+
+            session.warm(triton_jobs.toolchain())
+        else:
+            session.warm(cpp_jobs.usual_toolchain())
+    except Exception:
+        log.debug("cannot describe this machine's toolchain", exc_info=True)
+
+
+def _compile_graph(original: Callable[..., Any], gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every graph, forward or backward, is lowered, tuned and loaded within this call."""
+    if (outer := scope.current()) is None:
+        return original(gm, example_inputs, *args, **kwargs)
+    session = Session(outer.settings)
+    warm(session, any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs))
+    with contextlib.closing(session), scope.entered(session), tuning_may_stop():
+        return original(gm, example_inputs, *args, **kwargs)
+
+
+def _compile_threads(original: Callable[[], int]) -> int:
+    """With one thread Inductor builds in line, and resolves no futures."""
+    if (session := scope.current()) is None:
+        return original()
+    return 1 if session.is_serial else max(2, original())
+
+
+def _use_process_pool(original: Callable[[Any], bool], cls: Any) -> bool:
+    """Codegen sends kernels out early only if this is true. Stock's answer would start its pool."""
+    if (session := scope.current()) is None:
+        return original(cls)
+    return not session.is_serial and not config.triton.proton_profiling
+
+
+def _start_pool(original: Callable[[Any], None], cls: Any) -> None:
+    """Stock's pool is left to start at its first job, which few compiles have for it."""
+    if scope.current() is None:
+        original(cls)
+
+
+def _wait(original: Callable[..., None], compiler: Any, scope: dict[str, Any]) -> None:
+    """The generated module waits here for all its kernels, one after another."""
+    for value in list(scope.values()):
+        if type(value).__name__ == "LambdaFuture" and isinstance(value.future, KernelFuture):
+            value.future.hurry()
+    try:
+        original(compiler, scope)
+    except RuntimeError as error:
+        # Inductor swaps a BrokenProcessPool for a general message, and later drops the cause.
+        if isinstance(error.__cause__, RaycompileError):
+            raise error.__cause__ from None
+        raise
+
+
+_ASYNC = "torch._inductor.async_compile:"
+
+HOOKS = [
+    Hook("torch._inductor.compile_fx:_compile_fx_inner", ("gm", "example_inputs"), _compile_graph),
+    Hook(_ASYNC + "get_compile_threads", (), _compile_threads),
+    Hook(_ASYNC + "AsyncCompile.use_process_pool", ("cls",), _use_process_pool),
+    Hook(_ASYNC + "AsyncCompile.warm_pool", ("cls",), _start_pool),
+    Hook(_ASYNC + "AsyncCompile.wakeup", ("cls",), _start_pool),
+    Hook(_ASYNC + "AsyncCompile.wait", ("self", "scope"), _wait),
+]

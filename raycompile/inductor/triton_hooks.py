@@ -1,0 +1,184 @@
+"""Hooks that send Triton builds to the cluster.
+
+Inductor's own code picks each kernel's configs and loads the binaries. We only see to it that
+``triton.compile`` finds every build in Triton's cache.
+"""
+
+import contextlib
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import Any
+
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from raycompile.client.ticket import Build
+from raycompile.inductor import scope, triton_jobs
+from raycompile.inductor.futures import KernelFuture, is_tuning, wait_for
+from raycompile.inductor.hook import Hook
+from raycompile.inductor.session import SERIAL, Session
+from raycompile.inductor.triton_jobs import Call
+from raycompile.jobs.protocol import Priority
+from raycompile.report.counters import counters
+
+log = logging.getLogger(__name__)
+
+# Run-time tuning happens outside any scope. A mark on the kernel itself would end up in Inductor's caches.
+_owners: "weakref.WeakKeyDictionary[Any, Session]" = weakref.WeakKeyDictionary()
+
+_before_compile: ContextVar[Callable[[Call], None] | None] = ContextVar("raycompile_before_compile", default=None)
+_pool: ContextVar["_Pool | None"] = ContextVar("raycompile_pool", default=None)
+
+
+class _Captured(BaseException):
+    """Not an Exception, which Inductor would log as a failed build."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+
+def owner(kernel: Any) -> Session | None:
+    if (session := scope.current()) is not None:
+        _owners[kernel] = session
+    return session or _owners.get(kernel)
+
+
+@contextlib.contextmanager
+def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _capture(call: Call) -> None:
+    raise _Captured(call)
+
+
+def submit(session: Session, kernel: Any, configs: Iterable[Any], priority: Priority) -> list[Build]:
+    """Start the builds that ``kernel`` lacks for these configs. Whatever goes wrong shows when it is loaded."""
+    if session.is_serial or kernel.device_props.type not in triton_jobs.BACKENDS or triton_jobs.is_being_debugged():
+        return []
+    triton_jobs.choose_tools()
+    builds = []
+    for config in configs:
+        try:
+            try:
+                with _holding(_before_compile, _capture):
+                    kernel._precompile_config(config)
+            except _Captured as captured:
+                if not (call := captured.call).is_cached():
+                    builds.append(session.submit(call.job(), call.destination(), priority, is_tuning.get()))
+        except Exception:
+            log.debug("cannot make a job of %s", config, exc_info=True)
+    return builds
+
+
+def submit_kernel(session: Session, kernel: Any) -> KernelFuture:
+    configs = kernel.configs or ()
+    return KernelFuture(session, kernel, submit(session, kernel, configs, Priority.NEEDED), len(configs))
+
+
+def _fetch(session: Session, call: Call) -> None:
+    """Get this build into Triton's cache, or count why Triton is about to do it here."""
+    try:
+        if call.is_cached() and not triton_jobs.is_being_debugged():
+            return
+        reason = SERIAL if session.is_serial else "triton_debugging" if triton_jobs.is_being_debugged() else None
+        job, destination = (None, None) if reason else (call.job(), call.destination())
+    except Exception as error:
+        reason, job, destination = "cannot_be_sent", None, None
+        session.keep_here(reason, f"{call.source.name} cannot be sent ({type(error).__name__}: {error})")
+    if job is not None and destination is not None:
+        reason = wait_for(session, session.submit(job, destination, Priority.AWAITED, is_tuning.get()))
+        if reason is None and not call.is_cached():
+            call.adopt()
+            if not call.is_cached():
+                reason = "result_not_found"
+                session.keep_here(reason, f"Triton does not find the files that were built for {job.name}")
+    if reason is not None:
+        counters.add_local(reason)
+
+
+class _Pool:
+    """Stands in for stock's pool during one call of ``AsyncCompile.triton``."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.stock: Callable[[], Any]
+
+    def submit(self, work: Any, load_kernel: Callable[[], Any], *args: Any) -> Future[Any]:
+        try:
+            kernel = load_kernel()
+        except Exception as error:  # Stock reports this through the future too.
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        if isinstance(kernel, CachingAutotuner) and kernel.device_props.type in triton_jobs.BACKENDS:
+            return submit_kernel(self._session, kernel)
+        self._session.keep_here("other_device", "raycompile builds Triton kernels only for CUDA and ROCm")
+        counters.add_local("other_device")
+        with _holding(_pool, None):
+            return self.stock().submit(work, load_kernel, *args)  # type: ignore[no-any-return]
+
+
+def _async_triton(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stock keeps the books and makes the LambdaFuture, around the future that it gets from its pool."""
+    session = scope.current()
+    with _holding(_pool, session and _Pool(session)):
+        return original(*args, **kwargs)
+
+
+def _get_pool(original: Callable[..., Any], *args: Any) -> Any:
+    if (pool := _pool.get()) is None:
+        return original(*args)
+    pool.stock = functools.partial(original, *args)
+    return pool
+
+
+def _new_kernel(original: Callable[..., None], kernel: Any, *args: Any, **kwargs: Any) -> None:
+    """Some kernels are made in our scope and first built on another thread."""
+    original(kernel, *args, **kwargs)
+    owner(kernel)
+
+
+def _precompile_configs(original: Callable[[Any], None], kernel: Any) -> None:
+    """Every kernel passes through here as it is loaded. It builds the configs one after another."""
+    session = owner(kernel)
+    if session is not None and not kernel.compile_results and len(kernel.configs or ()) > 1:
+        submit(session, kernel, kernel.configs, Priority.AWAITED)
+    original(kernel)
+
+
+def _precompile_config(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every build in this process passes through here, and calls ``triton.compile`` once."""
+    session = owner(kernel)
+    if session is None or _before_compile.get() is _capture or kernel.device_props.type not in triton_jobs.BACKENDS:
+        return original(kernel, *args, **kwargs)
+    triton_jobs.choose_tools()
+    with _holding(_before_compile, functools.partial(_fetch, session)):
+        return original(kernel, *args, **kwargs)
+
+
+def _triton_compile(original: Callable[..., Any], src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if (before := _before_compile.get()) is not None:
+        before(Call(src, target, options or {}))
+    return original(src, target, options, *args, **kwargs)
+
+
+_ASYNC = "torch._inductor.async_compile:AsyncCompile."
+_AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner."
+
+HOOKS = [
+    Hook(_ASYNC + "triton", ("self", "kernel_name", "source_code"), _async_triton),
+    Hook(_ASYNC + "process_pool", (), _get_pool),
+    Hook(_ASYNC + "get_worker_pool", ("cls",), _get_pool, is_optional=True),
+    Hook(_AUTOTUNER + "__init__", ("self",), _new_kernel),
+    Hook(_AUTOTUNER + "_precompile_worker", ("self",), _precompile_configs),
+    Hook(_AUTOTUNER + "_precompile_config", ("self", "cfg"), _precompile_config),
+    Hook("triton:compile", ("src", "target", "options"), _triton_compile),
+]

@@ -1,0 +1,1 @@
+"""What is asked and answered: plain data, keys and fingerprints."""

@@ -1,0 +1,43 @@
+"""Which environment variables travel with a job. A worker's own values for them never count."""
+
+from collections.abc import Mapping
+
+_TRITON_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "AMDGCN_", "DISABLE_", "USE_IR_LOC", "PTXAS_OPTIONS")
+
+# These belong to the machine. They say where caches and drivers are, and change no binary.
+_TRITON_LOCAL_PREFIXES = (
+    "TRITON_CACHE_",
+    "TRITON_HOME",
+    "TRITON_REDIS_",
+    "TRITON_REMOTE_",
+    "TRITON_DUMP_DIR",
+    "TRITON_OVERRIDE_DIR",
+    "TRITON_LIBCUDA_PATH",
+    "TRITON_LIBHIP_PATH",
+    "TRITON_CUDACRT_PATH",
+    "TRITON_CUDART_PATH",
+    "TRITON_CUPTI_",
+    "TRITON_CUOBJDUMP_PATH",
+    "TRITON_NVDISASM_PATH",
+)
+
+CPP_SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+
+
+def affects(kind: str, variable: str) -> bool:
+    if kind == "cpp":
+        return variable in CPP_SEARCH_PATHS
+    return variable.startswith(_TRITON_PREFIXES) and not variable.startswith(_TRITON_LOCAL_PREFIXES)
+
+
+def travelling(kind: str, environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in environ if affects(kind, name)}
+
+
+def staying(kind: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The rest, less Triton's cache set-up: a worker keeps nothing."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if not affects(kind, name) and not name.startswith(("TRITON_CACHE_", "TRITON_REMOTE_"))
+    }

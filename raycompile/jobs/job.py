@@ -1,0 +1,100 @@
+"""One build, as plain data, and how it went."""
+
+import enum
+from dataclasses import dataclass
+
+from raycompile.jobs.toolchain import Toolchain
+
+MAX_JOB_BYTES = 16 * 2**20
+"""The largest source that is sent to the cluster. Kernels are tens of kilobytes; wrappers a few megabytes."""
+
+
+@dataclass(frozen=True)
+class TritonBuild:
+    """One Triton kernel in one config."""
+
+    source: str
+    """The whole file, since Triton's hash covers the line number of the kernel's ``def``."""
+
+    path: str
+    """Where the asker has that file. It goes into line info and device-side assertion messages."""
+
+    module: str
+    function: str
+
+    arguments: bytes
+    """The signature, constants, attributes, target and options, in a cloudpickle."""
+
+    hash: str
+    """Triton's hash on the asker. A worker that gets another one builds nothing."""
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return {f"{self.function}.py": self.source}
+
+
+@dataclass(frozen=True)
+class CppStep:
+    """One run of the compiler, in a folder that holds the job's sources and earlier outputs."""
+
+    flags: tuple[str, ...]
+    inputs: tuple[str, ...]
+    link_flags: tuple[str, ...]
+    output: str
+
+    header: str | None
+    """A header to include first, which is worth precompiling."""
+
+
+@dataclass(frozen=True)
+class CppBuild:
+    """One shared library."""
+
+    sources: dict[str, str]
+    steps: tuple[CppStep, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    key: str
+    """Equal keys give interchangeable results."""
+
+    name: str
+    toolchain: Toolchain
+    build: TritonBuild | CppBuild
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.build.sources.values()))
+
+
+class Verdict(enum.Enum):
+    BUILT = "built"
+
+    REJECTED = "rejected"
+    """The compiler found fault with the kernel."""
+
+    UNABLE = "unable"
+    """The worker could not get as far as a verdict: a missing import, a full disk."""
+
+    UNFIT = "unfit"
+    """The worker's machine lacks the toolchain."""
+
+    CRASHED = "crashed"
+    TIMED_OUT = "timed out"
+
+    LOST = "lost"
+    """The worker or its node went away, which says nothing about the kernel."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    host: str
+    seconds: float = 0.0
+
+    detail: str = ""
+    """The traceback, the compiler's message or the worker's last output."""
+
+    error_type: str = ""
+    """The name of the exception's class. The exception itself often would not unpickle."""

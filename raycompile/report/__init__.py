@@ -1,0 +1,1 @@
+"""What a process can tell its user about its compiles."""

@@ -1,0 +1,99 @@
+"""This process's counters, and the warnings that it gives only once."""
+
+import heapq
+import logging
+import os
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+
+log = logging.getLogger("raycompile")
+
+_SLOWEST = 25
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What was done for this process. A job is one Triton kernel in one config, or one C++ kernel."""
+
+    compiled_remote: int = 0
+    """Jobs that an actor built for this process."""
+
+    compiled_local: int = 0
+    """Jobs built on this machine instead. ``fallback_reasons`` says why."""
+
+    cache_hits: int = 0
+    """Jobs served by the cluster's store."""
+
+    deduplicated: int = 0
+    """Jobs that were joined to the same job of another process."""
+
+    benchmarked_remote: int = 0
+    """Tuning candidates timed by an actor."""
+
+    graph_cache_hits: int = 0
+    """Whole graphs served by the cluster's store."""
+
+    retries: int = 0
+    """Times that a job was sent again, after its worker or the cluster failed."""
+
+    timeouts: int = 0
+    """Builds stopped at ``compile_timeout_s``."""
+
+    fallback_reasons: dict[str, int] = field(default_factory=dict)
+    """How often each reason kept work off the cluster."""
+
+    slowest: tuple[tuple[str, float], ...] = ()
+    """The 25 slowest builds, slowest first: the kernel's name, and seconds."""
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._reasons: Counter[str] = Counter()
+        self._slowest: list[tuple[float, str]] = []
+        self._warned: set[str] = set()
+
+    def add(self, counter: str) -> None:
+        with self._lock:
+            self._counts[counter] += 1
+
+    def add_reason(self, reason: str) -> None:
+        with self._lock:
+            self._reasons[reason] += 1
+
+    def add_local(self, reason: str) -> None:
+        self.add("compiled_local")
+        self.add_reason(reason)
+
+    def add_time(self, kernel: str, seconds: float) -> None:
+        with self._lock:
+            push = heapq.heappush if len(self._slowest) < _SLOWEST else heapq.heappushpop
+            push(self._slowest, (seconds, kernel))
+
+    def warn_once(self, topic: str, message: str) -> None:
+        with self._lock:
+            level = logging.DEBUG if topic in self._warned else logging.WARNING
+            self._warned.add(topic)
+        log.log(level, "raycompile: %s", message)
+
+    def snapshot(self) -> Stats:
+        with self._lock:
+            return Stats(
+                fallback_reasons=dict(self._reasons),
+                slowest=tuple((kernel, seconds) for seconds, kernel in sorted(self._slowest, reverse=True)),
+                **self._counts,
+            )
+
+
+counters = Counters()
+os.register_at_fork(after_in_child=counters.reset)
+
+
+def stats() -> Stats:
+    """This process's counters, since it started."""
+    return counters.snapshot()

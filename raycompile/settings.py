@@ -1,0 +1,154 @@
+"""The settings: ``options={"raycompile.NAME": ...}``, ``configure(NAME=...)`` or ``RAYCOMPILE_NAME``."""
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raycompile.errors import SettingError
+
+OPTION_PREFIX = "raycompile."
+_ENV_PREFIX = "RAYCOMPILE_"
+_WAIT_WITHOUT_FALLBACK_S = 600.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: str | None = None
+    """The cluster: ``host:port``, ``ray://host:port``, ``auto`` or ``local``. Unset: look for one."""
+
+    fallback: bool = True
+    """On: work that the cluster cannot do is done here. Off: that is an error."""
+
+    worker_wait_s: float | None = None
+    """How long an awaited kernel waits for a worker. Unset: not at all, or ten minutes without fallback."""
+
+    force: bool = False
+    """Use the cluster although ``TORCHINDUCTOR_COMPILE_THREADS=1``."""
+
+    max_workers: int = 64
+    """The most builds that run on the cluster at once for this process."""
+
+    compile_timeout_s: float = 600.0
+    """How long one build may run. Time in a queue does not count."""
+
+    on_timeout: str = "skip"
+    """What becomes of a tuning candidate that times out: ``skip`` it, or ``raise``."""
+
+    @property
+    def patience_s(self) -> float:
+        """``worker_wait_s``, with its default filled in."""
+        if self.worker_wait_s is not None:
+            return self.worker_wait_s
+        return 0.0 if self.fallback else _WAIT_WITHOUT_FALLBACK_S
+
+
+def suggestion(given: str, valid: Iterable[str]) -> str:
+    """A sentence that names the valid word nearest to ``given``."""
+    (nearest,) = difflib.get_close_matches(given, list(valid), n=1, cutoff=0)
+    return f"The nearest valid one is {nearest!r}."
+
+
+def _flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word in ("1", "true", "yes", "on"):
+        return True
+    if word in ("0", "false", "no", "off"):
+        return False
+    raise ValueError("It must be on or off (or true, false, 1, 0).")
+
+
+def _number(value: object) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if math.isnan(number):
+        raise ValueError("It must be a number.")
+    return number
+
+
+def _wait(value: object) -> float:
+    if (seconds := _number(value)) < 0:
+        raise ValueError("It must be a number of seconds, 0 or more.")
+    return seconds
+
+
+def _timeout(value: object) -> float:
+    if (seconds := _number(value)) <= 0:
+        raise ValueError("It must be a number of seconds above 0, or inf for no limit.")
+    return seconds
+
+
+def _count(value: object) -> int:
+    if (number := _number(value)) < 1 or not number.is_integer():
+        raise ValueError("It must be a whole number, 1 or more.")
+    return int(number)
+
+
+def _address(value: object) -> str:
+    address = str(value).strip()
+    if address.lower() in ("auto", "local"):
+        return address.lower()
+    host, _, port = address.removeprefix("ray://").rstrip("/").rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("It must be host:port, ray://host:port, 'auto' or 'local'.")
+    return address.rstrip("/")
+
+
+def _on_timeout(value: object) -> str:
+    if (word := str(value).strip().lower()) not in ("skip", "raise"):
+        raise ValueError(suggestion(word, ("skip", "raise")))
+    return word
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "address": _address,
+    "fallback": _flag,
+    "worker_wait_s": _wait,
+    "force": _flag,
+    "max_workers": _count,
+    "compile_timeout_s": _timeout,
+    "on_timeout": _on_timeout,
+}
+OPTION_NAMES = tuple(OPTION_PREFIX + name for name in _PARSERS)
+
+_configured: dict[str, Any] = {}
+
+
+def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str, Any]:
+    """Check the values that are set. ``spell`` writes a name the way the user wrote it."""
+    parsed = {}
+    for name, value in given.items():
+        if name not in _PARSERS:
+            hint = suggestion(spell(name), map(spell, _PARSERS))
+            raise SettingError(f"Unknown setting {spell(name)!r}. {hint}")
+        if value is None or not str(value).strip():
+            continue
+        try:
+            parsed[name] = _PARSERS[name](value)
+        except ValueError as error:
+            raise SettingError(f"Bad value {value!r} for {spell(name)}. {error}") from None
+    return parsed
+
+
+def configure(**settings: object) -> None:
+    """Set this process's defaults. They beat the environment; ``None`` unsets one."""
+    parsed = _parse(settings, str)
+    for name in settings.keys() - parsed.keys():
+        _configured.pop(name, None)
+    _configured.update(parsed)
+
+
+def resolve(options: Mapping[str, object] | None = None) -> Settings:
+    """The settings in force, given ``torch.compile``'s ``raycompile.*`` options."""
+    from_env = {name: os.environ.get(_ENV_PREFIX + name.upper()) for name in _PARSERS}
+    from_options = {
+        name.removeprefix(OPTION_PREFIX).replace("-", "_"): value for name, value in (options or {}).items()
+    }
+    values = _parse(from_env, lambda name: _ENV_PREFIX + name.upper())
+    values |= _configured
+    values |= _parse(from_options, lambda name: OPTION_PREFIX + name)
+    return Settings(**values)

@@ -1,0 +1,1 @@
+"""Carrying out one job. Nothing here knows of Ray."""

@@ -1,0 +1,55 @@
+"""Precompiled headers, made once a node. At 150 MB each they are too large to ship."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 2 * 2**30
+
+
+def precompiled(header: str, command: Sequence[str], toolchain_key: str, temp: Path) -> str:
+    """What to give ``-include`` for ``header``. Where it cannot be precompiled, the build is only slower."""
+    try:
+        folder = _private_folder(temp / f"raycompile-headers-{os.getuid()}")
+        name = hashlib.sha256(repr((header, command, toolchain_key)).encode()).hexdigest()[:32]
+        source, compiled = folder / f"{name}.h", folder / f"{name}.h.gch"
+        with FileLock(folder / f"{name}.lock"):
+            if not compiled.exists():
+                source.write_text(f"#include <{header}>\n")
+                partial = folder / f"{name}.partial"
+                subprocess.run(
+                    [*command, "-c", "-x", "c++-header", source, "-o", partial], check=True, capture_output=True
+                )
+                partial.replace(compiled)
+                evict(folder, MAX_BYTES)
+            compiled.touch()
+        return str(source)
+    except (OSError, subprocess.CalledProcessError):
+        log.debug("cannot precompile %s", header, exc_info=True)
+        return header
+
+
+def _private_folder(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder
+
+
+def evict(folder: Path, max_bytes: int) -> None:
+    """Drop the least recently used. A build that loses its own falls back on the plain header beside it."""
+    with contextlib.suppress(FileNotFoundError):
+        files = [(file.stat(), file) for file in folder.glob("*.gch")]
+        total = 0
+        for status, file in sorted(files, key=lambda pair: -pair[0].st_mtime):
+            total += status.st_size
+            if total > max_bytes:
+                file.unlink()

@@ -1,0 +1,71 @@
+"""Builds one Triton kernel in one config, with no GPU and no driver: the target comes with the job."""
+
+import ast
+import importlib
+import linecache
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from raycompile.jobs.job import TritonBuild
+from raycompile.jobs.toolchain import Places
+from raycompile.jobs.triton_hash import triton_hash
+from raycompile.workers import stand_ins
+from raycompile.workers.rejection import RejectedError
+
+
+def set_up(places: Places, with_torch: bool) -> None:
+    for package in (places.triton, places.torch):
+        if package not in (Places.here().triton, Places.here().torch):
+            sys.path.insert(0, os.path.dirname(package))
+    from triton.runtime.cache import triton_key
+
+    triton_key()  # Reads all of libtriton, which is better done before the first job.
+    if not with_torch:
+        stand_ins.install(places.torch)
+    helpers: Any = importlib.import_module("torch._inductor.runtime.triton_helpers")
+    helpers.set_driver_to_gpu = lambda: None
+
+
+def build(spec: TritonBuild, folder: Path) -> dict[str, bytes]:
+    import cloudpickle
+    import triton
+    from triton.compiler import ASTSource
+
+    os.environ["TRITON_CACHE_DIR"] = str(folder)
+    # Triton reads a kernel's source through linecache, so the asker's file need not exist here.
+    linecache.cache[spec.path] = (len(spec.source), None, spec.source.splitlines(keepends=True), spec.path)
+    sys.modules[spec.module] = module = ModuleType(spec.module)
+    try:
+        exec(compile(_without_heuristics(spec), spec.path, "exec", dont_inherit=True), vars(module))
+        signature, constants, attributes, target, options = cloudpickle.loads(spec.arguments)
+        source = ASTSource(getattr(module, spec.function), signature, constants, attributes)
+        if (found := triton_hash(source, target, options)) != spec.hash:
+            raise RuntimeError(f"Triton's hash is {found} on the worker and {spec.hash} on the asker")
+        try:
+            kernel = triton.compile(source, target=target, options=options)
+        except (OSError, MemoryError, ImportError):
+            raise
+        except Exception as error:
+            raise RejectedError(traceback.format_exc(), type(error).__name__) from error
+        return {name: Path(path).read_bytes() for name, path in kernel.metadata_group.items()}
+    finally:
+        del sys.modules[spec.module]
+        linecache.cache.pop(spec.path, None)
+
+
+def _without_heuristics(spec: TritonBuild) -> ast.Module:
+    """The file, less Inductor's decorator. The asker has chosen the config, and choosing needs torch."""
+    tree = ast.parse(spec.source, spec.path)
+    for node in tree.body:
+        for index, decorator in enumerate(node.decorator_list if isinstance(node, ast.FunctionDef) else ()):
+            if isinstance(decorator, ast.Call) and ast.unparse(decorator.func).startswith("triton_heuristics."):
+                # Replaced rather than removed, because the first decorator's line is part of the hash.
+                nothing = ast.parse("lambda kernel: kernel", mode="eval").body
+                for part in ast.walk(nothing):
+                    ast.copy_location(part, decorator)
+                node.decorator_list[index] = nothing  # type: ignore[attr-defined]
+    return tree
