@@ -102,9 +102,12 @@ def _start_ray(folder: str, token: str) -> Any:
         RAY_AUTH_TOKEN=token,
         PYTHONPATH=os.pathsep.join(sys.path),
     )
+    from ray._private.node import Node
     from ray._private.utils import get_num_cpus
     from ray.cluster_utils import Cluster
 
+    # Ray waits for this server even with the dashboard off. It costs a second and 100 MB, and serves us nothing.
+    Node.start_api_server = lambda *args, **kwargs: None
     cluster = Cluster(shutdown_at_exit=False)
     cluster.add_node(
         num_cpus=max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus()))),

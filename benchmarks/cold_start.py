@@ -1,0 +1,111 @@
+"""Time from `torch.compile` to the end of the first step, beside stock Inductor: `python -m benchmarks.cold_start`.
+
+The sides alternate, each run in a new process with every cache empty.
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from raycompile.jobs.toolchain import Places
+from tests.support.cluster import LocalCluster
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def cold_environment(folder):
+    names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR", "XDG_CACHE_HOME")
+    env = {name: tempfile.mkdtemp(dir=folder) for name in names}
+    # Without this, torch 2.11's workers and main process disagree on the hash, and stock builds candidates twice.
+    if (ptxas := Path(Places.here().torch, "bin", "ptxas")).exists():
+        env["TRITON_PTXAS_PATH"] = str(ptxas)
+    return env
+
+
+def first_step(workload, backend, env):
+    command = [sys.executable, "-m", "benchmarks.first_step", workload, backend]
+    done = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise click.ClickException(f"{workload} failed with {backend}:\n{done.stderr[-5000:]}")
+    warnings = [line for line in done.stderr.splitlines() if "raycompile:" in line]
+    return {**json.loads(done.stdout.splitlines()[-1]), "warnings": warnings}
+
+
+@contextlib.contextmanager
+def _stock():
+    yield "inductor", {}
+
+
+@contextlib.contextmanager
+def _running():
+    """Ray is up before the clock starts, and has never run raycompile."""
+    with LocalCluster(CORES) as cluster:
+        yield "raycompile", {**cluster.client_env, "RAYCOMPILE_ADDRESS": cluster.address}
+
+
+@contextlib.contextmanager
+def _private():
+    """Starting Ray counts."""
+    yield "raycompile", {"RAYCOMPILE_ADDRESS": "local"}
+
+
+SIDES = {"stock": _stock, "running": _running, "private": _private}
+
+
+def _run(workload, side):
+    with tempfile.TemporaryDirectory() as folder, SIDES[side]() as (backend, env):
+        return first_step(workload, backend, {**cold_environment(folder), **env})
+
+
+def _rows(workload, runs):
+    def median(side, field):
+        values = [run[field] for run in runs[side] if run[field] is not None]
+        return statistics.median(values) if values else None
+
+    base = "stock" if "stock" in runs else next(iter(runs))
+    for side in runs:
+        seconds, step_ms = median(side, "seconds"), median(side, "step_ms")
+        errors = [median(side, field) for field in ("logits_error", "gradient_error")]
+        stats = runs[side][-1]["stats"]
+        yield (
+            f"| {workload} | {side} | {seconds:.1f} | {seconds / median(base, 'seconds'):.2f}x "
+            f"| {step_ms:.2f} | {step_ms / median(base, 'step_ms'):.3f}x "
+            f"| {', '.join(f'{error:.1e}' for error in errors if error is not None)} "
+            f"| {stats['compiled_remote']} | {stats['compiled_local']} |"
+        )
+
+
+@click.command(help=__doc__)
+@click.argument("workloads", nargs=-1)
+@click.option("--side", "sides", multiple=True, type=click.Choice(list(SIDES)), help="Repeatable. Default: all.")
+@click.option("--repeat", default=3, show_default=True, type=click.IntRange(1), help="Runs to take the median of.")
+@click.option("--log", type=click.File("a"), help="Append every run here, as a line of JSON.")
+def main(workloads, sides, repeat, log):
+    import torch
+
+    from benchmarks.workloads import WORKLOADS
+
+    if unknown := set(workloads) - WORKLOADS.keys():
+        raise click.BadParameter(f"{unknown.pop()!r} is not one of {', '.join(WORKLOADS)}")
+    workloads = workloads or (["gpt2", "bart", "llama"] if torch.cuda.is_available() else ["distilgpt2"])
+    click.echo(f"torch {torch.__version__}, {CORES} cores, median of {repeat}\n")
+    click.echo("| Workload | Side | Seconds | Ratio | Step, ms | Ratio | Error against eager | Remote | Local |")
+    click.echo("|---" * 9 + "|")
+    for workload in workloads:
+        runs = {side: [] for side in sides or SIDES}
+        for side in list(runs) * repeat:
+            runs[side].append(run := _run(workload, side))
+            if log:
+                print(json.dumps({"workload": workload, "side": side, **run}), file=log, flush=True)
+        click.echo("\n".join(_rows(workload, runs)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""One measurement, in a process of its own: `python -m benchmarks.first_step WORKLOAD BACKEND`. Prints JSON."""
+
+import dataclasses
+import json
+import statistics
+import sys
+import time
+
+import torch
+from torch._dynamo.utils import compilation_time_metrics
+
+import raycompile
+from benchmarks.workloads import WORKLOADS
+
+_STEPS = 20
+
+
+def _relative_error(results, references):
+    pairs = [(result.float(), reference.float()) for result, reference in zip(results, references, strict=True)]
+    difference = sum((result - reference).square().sum() for result, reference in pairs)
+    return (difference / sum(reference.square().sum() for _, reference in pairs)).sqrt().item()
+
+
+def _step_ms(step, device):
+    """GPU time where there is a GPU: wall time per step is noisy on models this small."""
+    for _ in range(3):
+        step()
+    if device == "cuda":
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(_STEPS):
+                step()
+        return sum(event.self_device_time_total for event in profile.key_averages()) / _STEPS / 1000
+    times = []
+    for _ in range(_STEPS):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1000
+
+
+def measure(name, backend):
+    workload = WORKLOADS[name]
+    model, inputs = workload.build()
+    start = time.perf_counter()
+    compiled = torch.compile(model, backend=backend, mode=workload.mode)
+    results = workload.step(compiled, inputs)
+    seconds = time.perf_counter() - start
+
+    stats = raycompile.stats()
+    results = [result.detach().clone() for result in results]
+    references = workload.step(model, inputs)
+    phases = {phase: round(sum(times), 2) for phase, times in compilation_time_metrics.items() if sum(times) > 0.3}
+    return {
+        "seconds": seconds,
+        "logits_error": _relative_error(results[:1], references[:1]),
+        "gradient_error": _relative_error(results[1:], references[1:]) if workload.trains else None,
+        "step_ms": _step_ms(lambda: workload.step(compiled, inputs), workload.device),
+        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "stats": {**dataclasses.asdict(stats), "slowest": stats.slowest[:3]},
+        "phases": phases,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(*sys.argv[1:])))

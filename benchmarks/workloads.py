@@ -1,0 +1,82 @@
+"""The models that are measured. They come from Hugging Face configs, with seeded random weights and no dropout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers as hf
+
+TUNED = "max-autotune-no-cudagraphs"
+
+
+def _tokens(model, batch, length):
+    return {"input_ids": torch.randint(model.config.vocab_size, (batch, length)), "use_cache": False}
+
+
+def _gpt2(layers, batch, length):
+    config = hf.GPT2Config(n_layer=layers, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    model = hf.GPT2LMHeadModel(config)
+    return model, _tokens(model, batch, length)
+
+
+def _bart():
+    halves = {"layers": 6, "attention_heads": 12, "ffn_dim": 3072}
+    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in halves.items()}
+    model = hf.BartForConditionalGeneration(hf.BartConfig(d_model=768, dropout=0, **sizes))
+    return model, _tokens(model, 4, 512)
+
+
+def _llama(layers):
+    config = hf.LlamaConfig(
+        hidden_size=2048,
+        num_hidden_layers=layers,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        intermediate_size=5632,
+    )
+    model = hf.LlamaForCausalLM(config)
+    return model, _tokens(model, 4, 512)
+
+
+def _resnet():
+    model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
+    return model, {"pixel_values": torch.randn(32, 3, 224, 224, dtype=torch.bfloat16)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    make: Callable
+    trains: bool
+    mode: str | None = None
+    device: str = "cuda"
+
+    def build(self):
+        """The model and its keyword arguments."""
+        torch.manual_seed(0)
+        with torch.device(self.device):
+            model, inputs = self.make()
+        model.to(torch.bfloat16 if self.device == "cuda" else torch.float32).train(self.trains)
+        if self.trains:
+            inputs["labels"] = inputs["input_ids"]
+        return model, inputs
+
+    def step(self, model, inputs):
+        """Returns the logits, and then any gradients."""
+        model.zero_grad()
+        with torch.set_grad_enabled(self.trains):
+            output = model(**inputs)
+        if self.trains:
+            output.loss.backward()
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        return [output.logits, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
+
+
+WORKLOADS = {
+    "gpt2": Workload(lambda: _gpt2(12, 4, 512), trains=True),
+    "bart": Workload(_bart, trains=False, mode=TUNED),
+    "llama": Workload(lambda: _llama(4), trains=True, mode=TUNED),
+    "llama-1b": Workload(lambda: _llama(22), trains=False),
+    "resnet50": Workload(_resnet, trains=False, mode="reduce-overhead"),
+    "distilgpt2": Workload(lambda: _gpt2(6, 1, 128), trains=False, device="cpu"),
+}

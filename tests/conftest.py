@@ -1,0 +1,126 @@
+import dataclasses
+import logging
+import os
+import secrets
+
+import pytest
+from hypothesis import settings
+
+import raycompile
+from raycompile.cluster.private import RAY_ENV
+from raycompile.report.counters import counters
+from raycompile.settings import Settings
+from tests.support.cluster import LocalCluster
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No test sees the developer's cluster or caches, and any Ray that one starts stays on loopback."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("RAY", "TORCHINDUCTOR_", "TRITON_CACHE"))]:
+            patch.delenv(name)
+        folder = tmp_path_factory.mktemp("environment")
+        own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": folder, "XDG_CACHE_HOME": folder}
+        for name, value in {**RAY_ENV, **own, "TORCHINDUCTOR_CACHE_DIR": folder / "inductor"}.items():
+            patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_counters_and_settings():
+    counters.reset()
+    yield
+    raycompile.configure(**dict.fromkeys(field.name for field in dataclasses.fields(Settings)))
+    raycompile.disable()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One node, shared by the tests that do it no lasting harm."""
+    with LocalCluster(cpus=min(8, len(os.sched_getaffinity(0)))) as running:
+        yield running
+        raycompile.shutdown()
+
+
+@pytest.fixture
+def new_cluster():
+    """Starts clusters for this test alone."""
+    started = []
+
+    def start(*args, **kwargs):
+        started.append(LocalCluster(*args, **kwargs))
+        return started[-1]
+
+    yield start
+    raycompile.shutdown()
+    for running in started:
+        running.close()
+
+
+@pytest.fixture
+def warnings_given(caplog):
+    """Returns raycompile's warnings so far."""
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name.startswith("raycompile") and record.levelno >= logging.WARNING
+    ]
+
+
+@pytest.fixture
+def empty_caches(tmp_path_factory, monkeypatch):
+    """Empties Inductor's and Triton's caches, on disk and in memory. Returns a function that does so again."""
+    import torch
+    from torch._inductor.utils import clear_caches
+
+    def empty():
+        folder = tmp_path_factory.mktemp("caches")
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(folder / "triton"))
+        torch.compiler.reset()
+        clear_caches()
+        counters.reset()
+        return folder
+
+    empty()
+    return empty
+
+
+@pytest.fixture
+def on_cluster(cluster, empty_caches):
+    """Compiles go to the shared cluster, and anything that it does not do is an error."""
+    raycompile.configure(address=cluster.address, fallback=False, worker_wait_s=120)
+
+
+@pytest.fixture
+def fake_h100():
+    import torch
+
+    from tests.support import fake_gpu
+
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a real GPU")
+    with pytest.MonkeyPatch.context() as patch:
+        forget = fake_gpu.install(patch)
+        yield
+    forget()
+
+
+@pytest.fixture
+def built_here(monkeypatch):
+    """The binaries that ptxas made in this process, whatever the counters say."""
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    names = []
+    original = CUDABackend.make_cubin
+
+    def make_cubin(backend, source, metadata, *args):
+        names.append(metadata["name"])
+        return original(backend, source, metadata, *args)
+
+    monkeypatch.setattr(CUDABackend, "make_cubin", make_cubin)
+    return names

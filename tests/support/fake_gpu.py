@@ -1,0 +1,107 @@
+"""Makes Inductor believe in an H100, so that real codegen and real ptxas run on a machine without one.
+
+Tensors are fake and nothing is launched. This shows routing, keys and installation; tests/gpu shows results.
+"""
+
+import itertools
+from types import SimpleNamespace
+
+import torch
+from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.device_interface import CudaInterface
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+H100 = SimpleNamespace(
+    name="NVIDIA H100 80GB HBM3",
+    gcnArchName="NVIDIA H100 80GB HBM3",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    shared_memory_per_block=49152,
+    shared_memory_per_block_optin=232448,
+    shared_memory_per_multiprocessor=233472,
+    L2_cache_size=50 * 2**20,
+    total_memory=80 * 2**30,
+    memory_clock_rate=2619000,
+    memory_bus_width=5120,
+    clock_rate=1980000,
+    warp_size=32,
+)
+
+
+def _forget_what_torch_knows():
+    from torch._inductor import codecache, utils
+    from torch._inductor.runtime.hints import DeviceProperties
+    from torch.utils import _triton
+
+    for module in (_triton, utils, DeviceProperties, codecache.CacheBase):
+        for name in vars(module):
+            if hasattr(function := getattr(module, name), "cache_clear"):
+                function.cache_clear()
+
+
+def install(monkeypatch):
+    """Returns what to call after `monkeypatch` is undone."""
+    import triton
+    from torch._inductor.runtime import triton_helpers
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from triton.backends.compiler import GPUTarget
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        is_active=lambda: True,
+        utils=SimpleNamespace(
+            get_device_properties=lambda _: {"max_shared_mem": 232448, "mem_clock_rate": 2619000, "mem_bus_width": 5120}
+        ),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
+    monkeypatch.setattr(CachingAutotuner, "_make_launchers", lambda kernel: None)
+    answers = {
+        "is_available": True,
+        "device_count": 2,
+        "current_device": 0,
+        "get_device_properties": H100,
+        "get_device_capability": (9, 0),
+        "get_device_name": H100.name,
+        "is_bf16_supported": True,
+        "is_current_stream_capturing": False,
+        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
+        "set_rng_state": None,
+        "set_device": None,
+        "_lazy_init": None,
+        "synchronize": None,
+        "_exchange_device": 0,
+        "_maybe_exchange_device": 0,
+    }
+    for name, answer in answers.items():
+        stand_in = lambda *args, answer=answer, **kwargs: answer  # noqa: E731
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+        for owner, method in itertools.product([CudaInterface, CudaInterface.Worker], [name, name[1:]]):
+            if method in vars(owner):
+                monkeypatch.setattr(owner, method, staticmethod(stand_in))
+    monkeypatch.setattr("torch._subclasses.fake_tensor.init_gpu_context", lambda device: None)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    # It traces training patterns, and autograd needs a real device.
+    monkeypatch.setattr("torch._inductor.fx_passes.joint_graph.lazy_init", lambda *args: None)
+    _forget_what_torch_knows()
+    return _forget_what_torch_knows
+
+
+def compile_only(function, *shapes, backend="raycompile", device="cuda:0", dtype=torch.float32, dynamic=False, **how):
+    """Trace `function` and hand its graph to the backend."""
+
+    def compile_and_discard(graph, inputs):
+        results = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
+        lookup_backend(backend)(graph, inputs, **how)
+        return lambda *inputs: results
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        tensors = [torch.empty(shape, device=device, dtype=dtype) for shape in shapes]
+    torch._dynamo.reset()
+    with torch.no_grad():
+        torch.compile(function, backend=compile_and_discard, dynamic=dynamic)(*tensors)

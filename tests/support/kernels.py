@@ -1,0 +1,33 @@
+"""Small functions to compile."""
+
+import torch
+
+
+def pointwise(x):
+    return torch.sin(x) * 2 + 1
+
+
+def two_kernels(x, y):
+    return torch.softmax(x, -1), torch.cos(y) + 3
+
+
+def matmul_relu(a, b):
+    return torch.relu(a @ b)
+
+
+def with_graph_break(x):
+    y = torch.tanh(x) + 1
+    torch._dynamo.graph_break()
+    return torch.exp(-y).sum(-1)
+
+
+def mlp(device="cpu"):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(64, 128), torch.nn.GELU(), torch.nn.LayerNorm(128), torch.nn.Linear(128, 8)]
+    return torch.nn.Sequential(*layers).to(device)
+
+
+def gradients(model, x):
+    model.zero_grad()
+    model(x).square().sum().backward()
+    return [weight.grad.clone() for weight in model.parameters()]
