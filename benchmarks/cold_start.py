@@ -84,8 +84,12 @@ def _rows(workload, runs):
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1)
-@click.option("--side", "sides", multiple=True, type=click.Choice(list(SIDES)), help="Repeatable. Default: all.")
-@click.option("--repeat", default=3, show_default=True, type=click.IntRange(1), help="Runs to take the median of.")
+@click.option(
+    "--side", "sides", multiple=True, type=click.Choice(list(SIDES)), help="Repeatable. Default: all."
+)
+@click.option(
+    "--repeat", default=3, show_default=True, type=click.IntRange(1), help="Runs to take the median of."
+)
 @click.option("--log", type=click.File("a"), help="Append every run here, as a line of JSON.")
 def main(workloads, sides, repeat, log):
     import torch
@@ -96,7 +100,9 @@ def main(workloads, sides, repeat, log):
         raise click.BadParameter(f"{unknown.pop()!r} is not one of {', '.join(WORKLOADS)}")
     workloads = workloads or (["gpt2", "bart", "llama"] if torch.cuda.is_available() else ["distilgpt2"])
     click.echo(f"torch {torch.__version__}, {CORES} cores, median of {repeat}\n")
-    click.echo("| Workload | Side | Seconds | Ratio | Step, ms | Ratio | Error against eager | Remote | Local |")
+    click.echo(
+        "| Workload | Side | Seconds | Ratio | Step, ms | Ratio | Error against eager | Remote | Local |"
+    )
     click.echo("|---" * 9 + "|")
     for workload in workloads:
         runs = {side: [] for side in sides or SIDES}

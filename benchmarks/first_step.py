@@ -16,7 +16,9 @@ _STEPS = 20
 
 
 def _relative_error(results, references):
-    pairs = [(result.float(), reference.float()) for result, reference in zip(results, references, strict=True)]
+    pairs = [
+        (result.float(), reference.float()) for result, reference in zip(results, references, strict=True)
+    ]
     difference = sum((result - reference).square().sum() for result, reference in pairs)
     return (difference / sum(reference.square().sum() for _, reference in pairs)).sqrt().item()
 
@@ -49,7 +51,9 @@ def measure(name, backend):
     stats = raycompile.stats()
     results = [result.detach().clone() for result in results]
     references = workload.step(model, inputs)
-    phases = {phase: round(sum(times), 2) for phase, times in compilation_time_metrics.items() if sum(times) > 0.3}
+    phases = {
+        phase: round(sum(times), 2) for phase, times in compilation_time_metrics.items() if sum(times) > 0.3
+    }
     return {
         "seconds": seconds,
         "logits_error": _relative_error(results[:1], references[:1]),

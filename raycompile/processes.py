@@ -40,7 +40,9 @@ def import_path() -> list[str]:
     return list(dict.fromkeys([*map(os.path.abspath, sys.path), package_parent]))
 
 
-def start_module(module: str, fd: int, env: Mapping[str, str], output: IO[bytes]) -> "subprocess.Popen[bytes]":
+def start_module(
+    module: str, fd: int, env: Mapping[str, str], output: IO[bytes]
+) -> "subprocess.Popen[bytes]":
     """Run ``module.main(fd)`` in a session of its own, out of reach of the terminal's Ctrl-C."""
     return subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP, module, str(fd), json.dumps(import_path())],

@@ -20,7 +20,9 @@ settings.load_profile("seeded")
 def _own_environment(tmp_path_factory):
     """No test sees the developer's cluster or caches, and any Ray that one starts stays on loopback."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("RAY", "TORCHINDUCTOR_", "TRITON_CACHE"))]:
+        for name in [
+            name for name in os.environ if name.startswith(("RAY", "TORCHINDUCTOR_", "TRITON_CACHE"))
+        ]:
             patch.delenv(name)
         folder = tmp_path_factory.mktemp("environment")
         own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": folder, "XDG_CACHE_HOME": folder}

@@ -54,7 +54,9 @@ class Client:
     def __init__(self, address: str | None) -> None:
         self._clock = AwakeClock()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._remote = Remote(address, self._clock, lambda *news: self._events.put(partial(self._on_news, *news)))
+        self._remote = Remote(
+            address, self._clock, lambda *news: self._events.put(partial(self._on_news, *news))
+        )
         self._local = LocalBuilders(lambda *report: self._events.put(partial(self._on_local, *report)))
         self._ids = itertools.count()
         self._tickets: dict[int, Ticket] = {}
@@ -229,7 +231,9 @@ class Client:
         self._end(ticket, outcome.seconds)
 
     def _failed(self, ticket: Ticket, outcome: Outcome, is_last: bool) -> None:
-        log.debug("%s %s on %s: %s", ticket.order.job.name, outcome.verdict.value, outcome.host, outcome.detail)
+        log.debug(
+            "%s %s on %s: %s", ticket.order.job.name, outcome.verdict.value, outcome.host, outcome.detail
+        )
         ticket.failures.append(outcome)
         self._reviewed_at = 0.0
         if outcome.verdict is Verdict.TIMED_OUT:
@@ -319,13 +323,17 @@ class Client:
         if status is not None and toolchain in status.unfit:
             return "no_matching_node", f"no node of the cluster can build them: {status.unfit[toolchain]}"
         # Without fallback, a cluster that has answered before is given time to come back.
-        if down_because is not None and (settings.fallback or not (self._remote.was_ever_up or self._remote.is_open)):
+        if down_because is not None and (
+            settings.fallback or not (self._remote.was_ever_up or self._remote.is_open)
+        ):
             return "no_cluster", f"the cluster cannot be used: {down_because}"
         if ticket.awaited_at is None:
             return None
         stalled_s = now - max(ticket.awaited_at, self._progress_at)
         if not settings.fallback:
-            why = down_because or (status and status.trouble) or "the cluster is busy, empty or still starting"
+            why = (
+                down_because or (status and status.trouble) or "the cluster is busy, empty or still starting"
+            )
             if stalled_s > settings.patience_s:
                 return "no_worker_yet", f"no worker took it in worker_wait_s={settings.patience_s:g}: {why}"
         elif status is None or not status.workers.get(toolchain):

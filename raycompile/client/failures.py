@@ -26,7 +26,9 @@ def summary(outcome: Outcome) -> str:
 
 
 def without_fallback(cause: str) -> ClusterUnavailableError:
-    return ClusterUnavailableError(f"{cause.rstrip('.')}. With `fallback` on, this would be built here instead.")
+    return ClusterUnavailableError(
+        f"{cause.rstrip('.')}. With `fallback` on, this would be built here instead."
+    )
 
 
 def error_for(order: Order, failures: Sequence[Outcome]) -> Exception:

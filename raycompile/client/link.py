@@ -30,7 +30,9 @@ def _hello(address: str | None) -> Hello:
         else:
             context = ray.get_runtime_context()
             own_cluster, runtime_env = context.gcs_address, context.runtime_env
-    packages = {name: runtime_env[name] for name in _PACKAGE_FIELDS if name in runtime_env and address != "local"}
+    packages = {
+        name: runtime_env[name] for name in _PACKAGE_FIELDS if name in runtime_env and address != "local"
+    }
     return Hello(address, own_cluster, json.dumps(packages, sort_keys=True))
 
 

@@ -30,7 +30,9 @@ class LocalBuilders:
         else:
             self._idle.remove(builder)
         self._busy[ticket] = builder
-        threading.Thread(target=self._build, args=(ticket, order, builder), name="raycompile-local", daemon=True).start()
+        threading.Thread(
+            target=self._build, args=(ticket, order, builder), name="raycompile-local", daemon=True
+        ).start()
 
     def release(self, ticket: int) -> bool:
         """Call this for each report. Returns whether that build had real torch."""

@@ -18,7 +18,9 @@ _LONGEST_RETRY_S = 30.0
 class Remote:
     """Used from one thread. Sidecars report through ``deliver``, and that thread hands it to ``accept``."""
 
-    def __init__(self, address: str | None, clock: AwakeClock, deliver: Callable[[Link, list[Notice]], None]) -> None:
+    def __init__(
+        self, address: str | None, clock: AwakeClock, deliver: Callable[[Link, list[Notice]], None]
+    ) -> None:
         self._address = address
         self._clock = clock
         self._deliver = deliver

@@ -57,7 +57,9 @@ class Coordinator:
     async def leave(self, client: str) -> None:
         if self._members.pop(client, None):
             self._queue.drop_client(client)
-            used = {Need(member.pool, toolchain) for member in self._members.values() for toolchain in member.warm}
+            used = {
+                Need(member.pool, toolchain) for member in self._members.values() for toolchain in member.warm
+            }
             for need in self._queue.unfit.keys() - used:
                 del self._queue.unfit[need]
 

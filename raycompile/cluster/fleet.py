@@ -94,7 +94,9 @@ class Fleet:
         for worker in list(self._workers.values()):
             idle_s = 0.0 if self._queue.is_busy(worker.id) else now - worker.used_at
             in_the_way = worker.node is not None and bool(starved_pools - {worker.pool})
-            if idle_s > (_IDLE_WHEN_OTHERS_WAIT_S if in_the_way else IDLE_S) and (in_the_way or worker not in kept):
+            if idle_s > (_IDLE_WHEN_OTHERS_WAIT_S if in_the_way else IDLE_S) and (
+                in_the_way or worker not in kept
+            ):
                 self._remove(worker, "it was idle")
 
     def watch(self) -> None:
@@ -129,7 +131,9 @@ class Fleet:
         }
         started = []
         for _ in range(count):
-            worker = _Worker(next(self._ids), _RemoteActor.options(**options).remote(), need.pool, shunned, now, now)
+            worker = _Worker(
+                next(self._ids), _RemoteActor.options(**options).remote(), need.pool, shunned, now, now
+            )
             self._workers[worker.id] = worker
             self._spawn(self._prepare(worker, need))
             started.append(worker)
@@ -157,11 +161,15 @@ class Fleet:
     async def _build(self, worker: _Worker, assignment: Assignment) -> None:
         worker.used_at = self._clock.now()
         # Two results, so that the files go to the sidecars without being unpacked here.
-        reply, archive = worker.actor.build.options(num_returns=2).remote(assignment.job, assignment.timeout_s)
+        reply, archive = worker.actor.build.options(num_returns=2).remote(
+            assignment.job, assignment.timeout_s
+        )
         try:
             outcome = await reply
         except RayError as error:
-            self._remove(worker, str(error), Verdict.CRASHED if isinstance(error, OutOfMemoryError) else Verdict.LOST)
+            self._remove(
+                worker, str(error), Verdict.CRASHED if isinstance(error, OutOfMemoryError) else Verdict.LOST
+            )
             return
         if worker.id in self._workers:
             worker.used_at = worker.heard_at = self._clock.now()

@@ -1,8 +1,8 @@
 """Who builds what: priorities, fairness, joining and retrying. It has no Ray and no clock in it.
 
-    ask -> a lane of its client (by priority and need) -> assign -> a worker -> finish -> every waiter
-                 ^                                                     |
-                 `----------------- crashed, lost or unfit ------------'
+ask -> a lane of its client (by priority and need) -> assign -> a worker -> finish -> every waiter
+             ^                                                     |
+             `----------------- crashed, lost or unfit ------------'
 """
 
 from collections import Counter, OrderedDict

@@ -136,7 +136,9 @@ class Sidecar:
             self._outbox.put(ask)
             return
         except (OSError, archive.ArchiveError) as error:
-            outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=f"Cannot install the result: {error}")
+            outcome = Outcome(
+                Verdict.UNABLE, socket.gethostname(), detail=f"Cannot install the result: {error}"
+            )
         self._asks.pop(finished.ticket, None)
         self._tell([replace(finished, outcome=outcome, archive=None)])
 

@@ -77,7 +77,9 @@ def _hooks_are_in(settings: Settings) -> bool:
     return False
 
 
-def _tracing_starts(original: Callable[..., None], graph: Any, code_options: Any, compiler_fn: Any, *args: Any, **kwargs: Any) -> None:
+def _tracing_starts(
+    original: Callable[..., None], graph: Any, code_options: Any, compiler_fn: Any, *args: Any, **kwargs: Any
+) -> None:
     """Dynamo makes an OutputGraph as it starts on a frame, seconds before it calls the backend.
 
     That is when to start the cluster. ``torch.compile`` itself is too early: it is often a decorator on a
@@ -104,4 +106,8 @@ def _warm(stock: Any, settings: Settings) -> None:
 
 # Without this hook the cluster starts with the first graph, which is only later.
 with contextlib.suppress(UnsupportedError):
-    Hook("torch._dynamo.output_graph:OutputGraph.__init__", ("self", "code_options", "compiler_fn"), _tracing_starts).prepare()()
+    Hook(
+        "torch._dynamo.output_graph:OutputGraph.__init__",
+        ("self", "code_options", "compiler_fn"),
+        _tracing_starts,
+    ).prepare()()

@@ -61,7 +61,9 @@ def inductor_error(build: Build, error: BaseException) -> BaseException:
         return SubprocException(details, order.job.name)  # type: ignore[no-any-return]
     if order.is_candidate:
         is_timeout = isinstance(error, CompileTimeoutError)
-        if isinstance(error, ClusterUnavailableError) or (is_timeout and order.settings.on_timeout == "raise"):
+        if isinstance(error, ClusterUnavailableError) or (
+            is_timeout and order.settings.on_timeout == "raise"
+        ):
             return StopTuning(error)
         if is_timeout or isinstance(error, WorkerCrashError):
             counters.warn_once(order.job.key, f"skipping a tuning candidate. {error}")
@@ -116,7 +118,9 @@ class KernelFuture(Future[Any]):
             if error is not None and not isinstance(error, BuildInProcessError)
         ]
         # Inductor drops a config that ptxas refuses, as long as another is left.
-        fatal = [error for error in errors if type(error).__name__ != "PTXASError" or len(errors) == self._configs]
+        fatal = [
+            error for error in errors if type(error).__name__ != "PTXASError" or len(errors) == self._configs
+        ]
         if fatal:
             self.set_exception(fatal[0])
         else:

@@ -33,7 +33,9 @@ def warm(session: Session, is_for_gpu: bool) -> None:
         log.debug("cannot describe this machine's toolchain", exc_info=True)
 
 
-def _compile_graph(original: Callable[..., Any], gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _compile_graph(
+    original: Callable[..., Any], gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Every graph, forward or backward, is lowered, tuned and loaded within this call."""
     if (outer := scope.current()) is None:
         return original(gm, example_inputs, *args, **kwargs)

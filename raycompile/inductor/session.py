@@ -29,7 +29,9 @@ def _serial_was_asked_for(threads: int | None) -> bool:
 class Session:
     def __init__(self, settings: Settings, compile_threads: int | None = None) -> None:
         self.settings = settings
-        self.is_serial = not settings.force and _serial_was_asked_for(compile_threads or config.compile_threads)
+        self.is_serial = not settings.force and _serial_was_asked_for(
+            compile_threads or config.compile_threads
+        )
         self._builds: dict[tuple[str, str], Build] = {}
 
         self.candidates: dict[str, Future[object]] = {}

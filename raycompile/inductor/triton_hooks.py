@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 # Run-time tuning happens outside any scope. A mark on the kernel itself would end up in Inductor's caches.
 _owners: "weakref.WeakKeyDictionary[Any, Session]" = weakref.WeakKeyDictionary()
 
-_before_compile: ContextVar[Callable[[Call], None] | None] = ContextVar("raycompile_before_compile", default=None)
+_before_compile: ContextVar[Callable[[Call], None] | None] = ContextVar(
+    "raycompile_before_compile", default=None
+)
 _pool: ContextVar["_Pool | None"] = ContextVar("raycompile_pool", default=None)
 
 
@@ -61,7 +63,11 @@ def _capture(call: Call) -> None:
 
 def submit(session: Session, kernel: Any, configs: Iterable[Any], priority: Priority) -> list[Build]:
     """Start the builds that ``kernel`` lacks for these configs. Whatever goes wrong shows when it is loaded."""
-    if session.is_serial or kernel.device_props.type not in triton_jobs.BACKENDS or triton_jobs.is_being_debugged():
+    if (
+        session.is_serial
+        or kernel.device_props.type not in triton_jobs.BACKENDS
+        or triton_jobs.is_being_debugged()
+    ):
         return []
     triton_jobs.choose_tools()
     builds = []
@@ -88,7 +94,9 @@ def _fetch(session: Session, call: Call) -> None:
     try:
         if call.is_cached() and not triton_jobs.is_being_debugged():
             return
-        reason = SERIAL if session.is_serial else "triton_debugging" if triton_jobs.is_being_debugged() else None
+        reason = (
+            SERIAL if session.is_serial else "triton_debugging" if triton_jobs.is_being_debugged() else None
+        )
         job, destination = (None, None) if reason else (call.job(), call.destination())
     except Exception as error:
         reason, job, destination = "cannot_be_sent", None, None
@@ -157,14 +165,20 @@ def _precompile_configs(original: Callable[[Any], None], kernel: Any) -> None:
 def _precompile_config(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
     """Every build in this process passes through here, and calls ``triton.compile`` once."""
     session = owner(kernel)
-    if session is None or _before_compile.get() is _capture or kernel.device_props.type not in triton_jobs.BACKENDS:
+    if (
+        session is None
+        or _before_compile.get() is _capture
+        or kernel.device_props.type not in triton_jobs.BACKENDS
+    ):
         return original(kernel, *args, **kwargs)
     triton_jobs.choose_tools()
     with _holding(_before_compile, functools.partial(_fetch, session)):
         return original(kernel, *args, **kwargs)
 
 
-def _triton_compile(original: Callable[..., Any], src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _triton_compile(
+    original: Callable[..., Any], src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     if (before := _before_compile.get()) is not None:
         before(Call(src, target, options or {}))
     return original(src, target, options, *args, **kwargs)

@@ -44,7 +44,9 @@ def _forget_ptxas_version(*_paths: str | None) -> None:
 def toolchain() -> Toolchain:
     choose_tools()
     env = environment.travelling("triton", os.environ)
-    env |= {name: os.environ[name] for name in compiler.get_cache_invalidating_env_vars() if name in os.environ}
+    env |= {
+        name: os.environ[name] for name in compiler.get_cache_invalidating_env_vars() if name in os.environ
+    }
     return _toolchain(tuple(env.items()))
 
 
@@ -118,7 +120,9 @@ class Call:
             path=path,
             module=function.__module__,
             function=function.__name__,
-            arguments=cloudpickle.dumps((source.signature, source.constants, source.attrs, self.target, options)),
+            arguments=cloudpickle.dumps(
+                (source.signature, source.constants, source.attrs, self.target, options)
+            ),
             hash=self._hash,
         )
         tools = toolchain()

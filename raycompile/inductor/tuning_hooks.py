@@ -36,7 +36,13 @@ def _start_candidate(session: Session, request: Any) -> None:
 
 
 def _make_precompile_fn(
-    original: Callable[..., Any], cache: Any, choices: Sequence[Any], name: str, inputs_key: str, *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    cache: Any,
+    choices: Sequence[Any],
+    name: str,
+    inputs_key: str,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Lowering names the candidates of one decision here.
 
@@ -52,7 +58,9 @@ def _make_precompile_fn(
         for choice, path in paths.items():
             if path not in session.candidates:
                 _start_candidate(session, choice.bmreq)
-    return original(cache, [choice for choice in choices if choice not in paths], name, inputs_key, *args, **kwargs)
+    return original(
+        cache, [choice for choice in choices if choice not in paths], name, inputs_key, *args, **kwargs
+    )
 
 
 def _do_autotuning(
@@ -75,7 +83,11 @@ def _do_autotuning(
 
 
 def _await_candidates(session: Session, choices: Sequence[Any]) -> None:
-    started = [(choice, future) for choice in choices if (future := session.candidates.get(_module_path(choice) or ""))]
+    started = [
+        (choice, future)
+        for choice in choices
+        if (future := session.candidates.get(_module_path(choice) or ""))
+    ]
     for _, future in started:
         if isinstance(future, KernelFuture):
             future.hurry()
@@ -86,7 +98,9 @@ def _await_candidates(session: Session, choices: Sequence[Any]) -> None:
         if error := future.exception():
             choice.mark_failed()
             if not isinstance(error, RaycompileError):  # Those have had their warning.
-                log.warning("raycompile: skipping the tuning candidate %s, which does not build: %s", choice, error)
+                log.warning(
+                    "raycompile: skipping the tuning candidate %s, which does not build: %s", choice, error
+                )
 
 
 def _as_candidates(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,16 @@
 
 from collections.abc import Mapping
 
-_TRITON_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "AMDGCN_", "DISABLE_", "USE_IR_LOC", "PTXAS_OPTIONS")
+_TRITON_PREFIXES = (
+    "TRITON_",
+    "MLIR_",
+    "LLVM_",
+    "NVPTX_",
+    "AMDGCN_",
+    "DISABLE_",
+    "USE_IR_LOC",
+    "PTXAS_OPTIONS",
+)
 
 # These belong to the machine. They say where caches and drivers are, and change no binary.
 _TRITON_LOCAL_PREFIXES = (

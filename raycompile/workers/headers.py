@@ -26,7 +26,9 @@ def precompiled(header: str, command: Sequence[str], toolchain_key: str, temp: P
                 source.write_text(f"#include <{header}>\n")
                 partial = folder / f"{name}.partial"
                 subprocess.run(
-                    [*command, "-c", "-x", "c++-header", source, "-o", partial], check=True, capture_output=True
+                    [*command, "-c", "-x", "c++-header", source, "-o", partial],
+                    check=True,
+                    capture_output=True,
                 )
                 partial.replace(compiled)
                 evict(folder, MAX_BYTES)

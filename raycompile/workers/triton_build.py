@@ -62,7 +62,9 @@ def _without_heuristics(spec: TritonBuild) -> ast.Module:
     tree = ast.parse(spec.source, spec.path)
     for node in tree.body:
         for index, decorator in enumerate(node.decorator_list if isinstance(node, ast.FunctionDef) else ()):
-            if isinstance(decorator, ast.Call) and ast.unparse(decorator.func).startswith("triton_heuristics."):
+            if isinstance(decorator, ast.Call) and ast.unparse(decorator.func).startswith(
+                "triton_heuristics."
+            ):
                 # Replaced rather than removed, because the first decorator's line is part of the hash.
                 nothing = ast.parse("lambda kernel: kernel", mode="eval").body
                 for part in ast.walk(nothing):

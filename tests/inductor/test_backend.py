@@ -78,7 +78,9 @@ def test_a_cpp_error_is_inductors_own():
     from torch._inductor.exc import CppCompileError
 
     with pytest.raises(Exception, match="compile error") as raised:
-        torch.compile(torch.relu, backend="raycompile", options={"cpp.inject_relu_bug_TESTING_ONLY": "compile_error"})(torch.randn(8))
+        torch.compile(
+            torch.relu, backend="raycompile", options={"cpp.inject_relu_bug_TESTING_ONLY": "compile_error"}
+        )(torch.randn(8))
     assert isinstance(raised.value.inner_exception, CppCompileError)
     assert "error:" in raised.value.inner_exception.output
     assert raycompile.stats().retries == 0
@@ -90,7 +92,10 @@ def test_a_cpp_error_is_inductors_own():
         ({"options": {"max_autotun": True}}, "Unknown option 'max_autotun'.*'max_autotune'"),
         ({"options": {"max_autotune": "yes"}}, "Bad value 'yes' for option 'max_autotune'"),
         ({"options": {"raycompile.falback": False}}, "'raycompile.falback'.*'raycompile.fallback'"),
-        ({"options": {"raycompile.on_timeout": "rase"}}, "Bad value 'rase' for raycompile.on_timeout.*'raise'"),
+        (
+            {"options": {"raycompile.on_timeout": "rase"}},
+            "Bad value 'rase' for raycompile.on_timeout.*'raise'",
+        ),
         ({"mode": "reduce_overhead"}, "Unknown mode 'reduce_overhead'.*'reduce-overhead'"),
     ],
 )

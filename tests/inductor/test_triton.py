@@ -108,8 +108,14 @@ def test_the_graph_cache_bundles_the_binaries(empty_caches, built_here):
 
 def test_gemm_candidates_are_built_by_actors(built_here, monkeypatch, empty_caches):
     folder = empty_caches()
-    monkeypatch.setattr("torch._inductor.select_algorithm.AlgorithmSelectorCache.make_benchmark_fn", made_up_timings)
-    options = {"max_autotune_gemm": True, "benchmark_epilogue_fusion": False, "test_configs.max_mm_configs": 3}
+    monkeypatch.setattr(
+        "torch._inductor.select_algorithm.AlgorithmSelectorCache.make_benchmark_fn", made_up_timings
+    )
+    options = {
+        "max_autotune_gemm": True,
+        "benchmark_epilogue_fusion": False,
+        "test_configs.max_mm_configs": 3,
+    }
     compile_only(matmul_relu, (64, 64), (64, 64), dtype=torch.float16, options=options)
     assert_all_built_by_actors(4)
     assert built_here == []

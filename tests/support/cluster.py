@@ -116,7 +116,9 @@ class LocalCluster:
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
             "RAY_TMPDIR": str(self.folder),
         }
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY", "XDG_"))}
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(("RAY", "XDG_"))
+        }
         self._env = {**inherited, **self.client_env, "HOME": str(self.folder), **(env or {})}
         self._head_options = [f"--num-cpus={cpus}", *head_options]
         self.nodes = []

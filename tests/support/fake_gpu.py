@@ -55,7 +55,11 @@ def install(monkeypatch):
         get_current_device=lambda: 0,
         is_active=lambda: True,
         utils=SimpleNamespace(
-            get_device_properties=lambda _: {"max_shared_mem": 232448, "mem_clock_rate": 2619000, "mem_bus_width": 5120}
+            get_device_properties=lambda _: {
+                "max_shared_mem": 232448,
+                "mem_clock_rate": 2619000,
+                "mem_bus_width": 5120,
+            }
         ),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
@@ -92,7 +96,9 @@ def install(monkeypatch):
     return _forget_what_torch_knows
 
 
-def compile_only(function, *shapes, backend="raycompile", device="cuda:0", dtype=torch.float32, dynamic=False, **how):
+def compile_only(
+    function, *shapes, backend="raycompile", device="cuda:0", dtype=torch.float32, dynamic=False, **how
+):
     """Trace `function` and hand its graph to the backend."""
 
     def compile_and_discard(graph, inputs):

@@ -15,7 +15,9 @@ def _doubled(values):
 def double_and_add_kernel(first, second, out, size, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < size
-    tl.store(out + offsets, _doubled(tl.load(first + offsets, inside)) + tl.load(second + offsets, inside), inside)
+    tl.store(
+        out + offsets, _doubled(tl.load(first + offsets, inside)) + tl.load(second + offsets, inside), inside
+    )
 
 
 @triton.jit
