@@ -1,4 +1,4 @@
-"""Time from `torch.compile` to the end of the first step, beside stock Inductor: `python -m benchmarks.cold_start`.
+"""Time from `torch.compile` to the end of the first step, beside stock Inductor.
 
 The sides alternate, each run in a new process with every cache empty.
 """
@@ -23,7 +23,7 @@ CORES = len(os.sched_getaffinity(0))
 def cold_environment(folder):
     names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR", "XDG_CACHE_HOME")
     env = {name: tempfile.mkdtemp(dir=folder) for name in names}
-    # Without this, torch 2.11's workers and main process disagree on the hash, and stock builds candidates twice.
+    # Otherwise torch 2.11's workers and main process disagree on the hash, and build candidates twice.
     if (ptxas := Path(Places.here().torch, "bin", "ptxas")).exists():
         env["TRITON_PTXAS_PATH"] = str(ptxas)
     return env

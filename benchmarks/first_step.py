@@ -1,4 +1,4 @@
-"""One measurement, in a process of its own: `python -m benchmarks.first_step WORKLOAD BACKEND`. Prints JSON."""
+"""One measurement, printed as JSON: `python -m benchmarks.first_step WORKLOAD BACKEND`."""
 
 import dataclasses
 import json

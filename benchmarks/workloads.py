@@ -1,4 +1,4 @@
-"""The models that are measured. They come from Hugging Face configs, with seeded random weights and no dropout."""
+"""The measured models: Hugging Face configs, with seeded random weights and no dropout."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -74,7 +74,7 @@ def warnings_given(caplog):
 
 @pytest.fixture
 def empty_caches(tmp_path_factory, monkeypatch):
-    """Empties Inductor's and Triton's caches, on disk and in memory. Returns a function that does so again."""
+    """Empties Inductor's and Triton's caches. Returns a function that does so again."""
     import torch
     from torch._inductor.utils import clear_caches
 

@@ -311,7 +311,7 @@ class Client:
                 self._local.start(ticket.id, ticket.order, with_torch=bool(ticket.failures))
 
     def _obstacle(self, ticket: Ticket, now: float) -> tuple[str, str] | None:
-        """Why not to leave this ticket to the cluster any longer: the reason to count, and the cause in words."""
+        """Why to stop leaving this ticket to the cluster: the reason to count, and the cause in words."""
         settings, toolchain = ticket.order.settings, ticket.order.job.toolchain
         status, down_because = self._remote.status, self._remote.down_because
         if ticket.failures:

@@ -41,17 +41,15 @@ class Remote:
     def is_open(self) -> bool:
         return self._link is not None
 
-    def open(self) -> bool:
-        """Start a sidecar, unless there is one or the last failed too recently. Returns whether one started."""
+    def open(self) -> None:
+        """Start a sidecar, unless there is one or the last failed too recently."""
         if self._link is not None or self._clock.now() < self._retry_at:
-            return False
+            return
         try:
             self._link = Link(self._address, self._deliver)
         except OSError as error:
             self.fail(f"the sidecar process did not start: {error}")
-            return False
         self._heard_at = self._clock.now()
-        return True
 
     def send(self, request: Request) -> None:
         if self._link is not None:

@@ -25,7 +25,7 @@ _PACKAGE = Path(raycompile.__file__).parent
 _SHIPPED = {"py_modules": [str(_PACKAGE)], "excludes": ["__pycache__"], "config": {"eager_install": False}}
 
 Deadline = Callable[[float, str], AbstractContextManager[None]]
-"""Gives up with the given cause unless the block ends in so many seconds. Ray's calls cannot be interrupted."""
+"""Gives up with the cause unless the block ends in so many seconds. Ray's calls cannot be interrupted."""
 
 
 def release() -> str:

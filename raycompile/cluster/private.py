@@ -106,7 +106,7 @@ def _start_ray(folder: str, token: str) -> Any:
     from ray._private.utils import get_num_cpus
     from ray.cluster_utils import Cluster
 
-    # Ray waits for this server even with the dashboard off. It costs a second and 100 MB, and serves us nothing.
+    # Ray waits for this server even with the dashboard off. It costs a second and 100 MB.
     Node.start_api_server = lambda *args, **kwargs: None
     cluster = Cluster(shutdown_at_exit=False)
     cluster.add_node(

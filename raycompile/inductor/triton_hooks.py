@@ -62,7 +62,7 @@ def _capture(call: Call) -> None:
 
 
 def submit(session: Session, kernel: Any, configs: Iterable[Any], priority: Priority) -> list[Build]:
-    """Start the builds that ``kernel`` lacks for these configs. Whatever goes wrong shows when it is loaded."""
+    """Start the builds that ``kernel`` lacks for these configs. Errors show when it is loaded."""
     if (
         session.is_serial
         or kernel.device_props.type not in triton_jobs.BACKENDS

@@ -25,6 +25,7 @@ def _module_path(choice: Any) -> str | None:
 def _start_candidate(session: Session, request: Any) -> None:
     from raycompile.inductor import triton_hooks
 
+    future: concurrent.futures.Future[Any]
     try:
         module = PyCodeCache.load_by_key_path(request.module_cache_key, request.module_path)
         with tuning():

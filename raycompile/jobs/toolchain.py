@@ -118,7 +118,7 @@ def _probe(name: str, places: Places) -> str:
             return " ".join(platform.libc_ver())
         case "Python":
             has_headers = Path(places.python_include, "Python.h").exists()
-            return sysconfig.get_config_var("SOABI") + ("" if has_headers else " without headers")
+            return str(sysconfig.get_config_var("SOABI")) + ("" if has_headers else " without headers")
     raise ValueError(f"unknown fact {name!r}")
 
 

@@ -37,7 +37,9 @@ def build(spec: TritonBuild, folder: Path) -> dict[str, bytes]:
 
     os.environ["TRITON_CACHE_DIR"] = str(folder)
     # Triton reads a kernel's source through linecache, so the asker's file need not exist here.
-    linecache.cache[spec.path] = (len(spec.source), None, spec.source.splitlines(keepends=True), spec.path)
+    # Like linecache, end the last line: a template's file does not, and the hash covers it.
+    lines = [f"{line}\n" for line in spec.source.removesuffix("\n").split("\n")]
+    linecache.cache[spec.path] = (len(spec.source), None, lines, spec.path)
     sys.modules[spec.module] = module = ModuleType(spec.module)
     try:
         exec(compile(_without_heuristics(spec), spec.path, "exec", dont_inherit=True), vars(module))
