@@ -11,6 +11,7 @@ from raycompile.cluster.private import RAY_ENV
 from raycompile.report.counters import counters
 from raycompile.settings import Settings
 from tests.support.cluster import LocalCluster
+from tests.support.shop import Shop
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -60,6 +61,13 @@ def new_cluster():
     raycompile.shutdown()
     for running in started:
         running.close()
+
+
+@pytest.fixture
+def shop(tmp_path):
+    """Real C++ jobs, for tests that need no torch."""
+    yield Shop(tmp_path)
+    raycompile.shutdown()
 
 
 @pytest.fixture
@@ -126,3 +134,21 @@ def built_here(monkeypatch):
 
     monkeypatch.setattr(CUDABackend, "make_cubin", make_cubin)
     return names
+
+
+@pytest.fixture
+def faulty_ptxas(tmp_path, monkeypatch):
+    """Returns a function that makes ptxas run a line of shell first, for PTX that has the given text."""
+
+    def install(text, fault):
+        from raycompile.inductor.triton_jobs import choose_tools
+        from triton import knobs
+
+        choose_tools()
+        script = tmp_path / "ptxas"
+        check = f'for a; do case "$a" in *.ptx) if grep -q "{text}" "$a"; then {fault}; fi;; esac; done'
+        script.write_text(f'#!/bin/sh\n{check}\nexec {knobs.nvidia.ptxas.path} "$@"\n')
+        script.chmod(0o755)
+        monkeypatch.setenv("TRITON_PTXAS_PATH", str(script))
+
+    return install

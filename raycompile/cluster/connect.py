@@ -18,6 +18,8 @@ NAMESPACE = "raycompile"
 _JOIN_S = 9.0
 _JOIN_AS_RAY_CLIENT_S = 30.0
 _START_S = 90.0
+_STUCK_S = 10.0
+_ALIVE = 2  # In Ray's ActorTableData.ActorState.
 
 _PACKAGE = Path(raycompile.__file__).parent
 
@@ -80,15 +82,20 @@ class Connection:
 
     def _join(self, pool: str, node: str) -> Any:
         import ray
-        from ray.exceptions import RayActorError
+        from ray.exceptions import GetTimeoutError, RayActorError
 
-        for tries_left in (2, 1, 0):
+        deaths = 0
+        while True:
             coordinator = self._coordinator()
             try:
-                ray.get(coordinator.join.remote(self.client, pool, node))
+                ray.get(coordinator.join.remote(self.client, pool, node), timeout=_STUCK_S)
                 break
+            except GetTimeoutError:
+                # One that Ray has not started yet is left alone. A stuck one would keep its name for ever.
+                if coordinator._get_local_state() == _ALIVE:
+                    ray.kill(coordinator)
             except RayActorError:  # It died under its name, which is now free.
-                if not tries_left:
+                if (deaths := deaths + 1) == 3:
                     raise
         return coordinator
 

@@ -110,6 +110,14 @@ def _as_candidates(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         return original(*args, **kwargs)
 
 
+def _as_completed(original: Callable[..., Any], futures: Any, *args: Any, **kwargs: Any) -> Any:
+    """The scheduler waits here for pending fusions, without calling ``result``."""
+    for future in futures:
+        if isinstance(future, KernelFuture):
+            future.hurry()
+    return original(futures, *args, **kwargs)
+
+
 def _coordinate_descent(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """This runs at a kernel's first launch, outside the compile of any graph."""
     with tuning_may_stop(), tuning():
@@ -140,6 +148,7 @@ HOOKS = [
     Hook(_SELECTOR + "AlgorithmSelectorCache.do_autotuning", _DECISION, _do_autotuning),
     Hook(_SELECTOR + "ThreadPoolExecutor", ("max_workers",), _thread_pool),
     Hook("torch._inductor.scheduler:Scheduler.compile_kernel", ("self",), _as_candidates),
+    Hook("torch._inductor.scheduler:as_completed", ("fs",), _as_completed),
     Hook(
         "torch._inductor.runtime.triton_heuristics:CachingAutotuner._coordinate_descent_tuning",
         ("self",),

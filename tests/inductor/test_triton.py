@@ -11,8 +11,8 @@ from torch._inductor.scheduler import Scheduler
 
 import raycompile
 from tests.support.checks import assert_all_built_by_actors
-from tests.support.fake_gpu import compile_only
-from tests.support.kernels import matmul_relu, pointwise, two_kernels
+from tests.support.fake_gpu import compile_only, tune_only
+from tests.support.kernels import pointwise, two_kernels
 
 pytestmark = pytest.mark.usefixtures("fake_h100", "on_cluster")
 
@@ -106,26 +106,14 @@ def test_the_graph_cache_bundles_the_binaries(empty_caches, built_here):
     assert list(folder.glob("triton/*/*.cubin"))
 
 
-def test_gemm_candidates_are_built_by_actors(built_here, monkeypatch, empty_caches):
+def test_gemm_candidates_are_built_by_actors(built_here, empty_caches):
     folder = empty_caches()
-    monkeypatch.setattr(
-        "torch._inductor.select_algorithm.AlgorithmSelectorCache.make_benchmark_fn", made_up_timings
-    )
-    options = {
-        "max_autotune_gemm": True,
-        "benchmark_epilogue_fusion": False,
-        "test_configs.max_mm_configs": 3,
-    }
-    compile_only(matmul_relu, (64, 64), (64, 64), dtype=torch.float16, options=options)
+    assert len(tune_only({})) == 3
     assert_all_built_by_actors(4)
     assert built_here == []
     built = [json.loads(file.read_text())["name"] for file in folder.glob("triton/*/triton_*.json")]
     assert built.count("triton_mm") == 3
     assert any("fused" in name for name in built)
-
-
-def made_up_timings(*args, **kwargs):
-    return lambda choices: {choice: 1.0 if "Triton" in type(choice).__name__ else 2.0 for choice in choices}
 
 
 def test_a_compile_error_shows_tritons_message_and_is_not_passed_around():

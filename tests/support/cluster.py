@@ -19,15 +19,17 @@ import psutil
 from raycompile.cluster.private import RAY_ENV
 from raycompile.processes import Guard
 
+CORES = len(os.sched_getaffinity(0))
 _OBJECT_STORE_BYTES = 200 * 2**20
-_UNSHARE = ["unshare", "--mount", *([] if os.getuid() == 0 else ["--map-current-user", "--keep-caps"])]
+UNSHARE = ["unshare", "--mount", *([] if os.getuid() == 0 else ["--map-current-user", "--keep-caps"])]
 
 
 def eventually(condition, timeout_s=60):
     """Wait until `condition()` is true, and return it."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still false after {timeout_s} s")
         time.sleep(0.05)
     return value
 
@@ -61,17 +63,18 @@ def send(processes, number):
 
 
 def can_hide_folders():
-    return bool(shutil.which("unshare")) and subprocess.run([*_UNSHARE, "true"]).returncode == 0
+    return bool(shutil.which("unshare")) and subprocess.run([*UNSHARE, "true"]).returncode == 0
 
 
 class Node:
     def __init__(self, command, env, parent):
         self.temp = Path(tempfile.mkdtemp(prefix="n", dir=parent))
+        self.name = self.temp.name
         self._log = parent / f"{self.temp.name}.log"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 command,
-                env={**env, "TMPDIR": str(self.temp)},
+                env={**env, "TMPDIR": str(self.temp), "TEST_NODE": self.name},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -147,7 +150,7 @@ class LocalCluster:
         command = [sys.executable, "-c", script, json.dumps({"num_gpus": 0, **params})]
         if hidden:
             mounts = "".join(f"mount -t tmpfs none {shlex.quote(str(folder))}; " for folder in hidden)
-            command = [*_UNSHARE, "sh", "-ec", mounts + 'exec "$@"', "sh", *command]
+            command = [*UNSHARE, "sh", "-ec", mounts + 'exec "$@"', "sh", *command]
         return self._start(command, env or {})
 
     def _start(self, command, env):

@@ -5,11 +5,14 @@ Tensors are fake and nothing is launched. This shows routing, keys and installat
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.device_interface import CudaInterface
 from torch._subclasses.fake_tensor import FakeTensorMode
+
+from tests.support.kernels import matmul_relu
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -65,6 +68,11 @@ def install(monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
     monkeypatch.setattr(CachingAutotuner, "_make_launchers", lambda kernel: None)
+    return install_device(monkeypatch)
+
+
+def install_device(monkeypatch):
+    """The part that needs no Triton."""
     answers = {
         "is_available": True,
         "device_count": 2,
@@ -111,3 +119,18 @@ def compile_only(
     torch._dynamo.reset()
     with torch.no_grad():
         torch.compile(function, backend=compile_and_discard, dynamic=dynamic)(*tensors)
+
+
+def tune_only(options):
+    """Tune a GEMM among three Triton candidates, with made-up timings. Returns those that were timed."""
+    timed = []
+
+    def time_them(choices):
+        timed.extend(choice for choice in choices if "Triton" in type(choice).__name__)
+        return {choice: 1.0 if choice in timed else 2.0 for choice in choices}
+
+    tuning = {"max_autotune_gemm": True, "benchmark_epilogue_fusion": False, "test_configs.max_mm_configs": 3}
+    target = "torch._inductor.select_algorithm.AlgorithmSelectorCache.make_benchmark_fn"
+    with mock.patch(target, return_value=time_them):
+        compile_only(matmul_relu, (64, 64), (64, 64), dtype=torch.float16, options=tuning | options)
+    return timed

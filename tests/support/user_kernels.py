@@ -1,8 +1,14 @@
 """Triton kernels as users write them."""
 
+import contextlib
+from unittest import mock
+
 import torch
 import triton
 import triton.language as tl
+from torch._inductor.async_compile import AsyncCompile
+
+from tests.support.fake_gpu import compile_only
 
 
 @triton.jit
@@ -35,3 +41,19 @@ def wrong(x):
     out = torch.empty_like(x)
     wrong_kernel[(1,)](out, BLOCK=100)  # Not a power of two.
     return out
+
+
+def load_one_that_needs_torch():
+    """The source of a generated kernel, with a line that the workers' stand-ins cannot run."""
+    sources = []
+    original = AsyncCompile.triton
+
+    def record(compiler, name, source, *args, **kwargs):
+        sources.append((name, source))
+        raise InterruptedError
+
+    with mock.patch.object(AsyncCompile, "triton", record), contextlib.suppress(Exception):
+        compile_only(torch.sin, (1,))
+    name, source = sources[0]
+    source = source.replace("import triton\n", "import triton, torch\ntorch.finfo(torch.float32)\n", 1)
+    original(AsyncCompile(), name, source).result()

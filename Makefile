@@ -1,0 +1,32 @@
+# Each target first sets up what it needs, under .venv. TORCH=2.11 picks that version of torch.
+PYTHON ?= python3
+TORCH ?=
+TESTS ?=
+
+UV := .venv/uv/bin/uv
+ENV := .venv/torch$(TORCH)
+
+.PHONY: example test lint benchmark
+
+example: $(ENV)/.ready
+	$(ENV)/bin/python examples/quick_start.py
+
+test: $(ENV)/.ready
+	$(ENV)/bin/python -m pytest $(TESTS)
+
+lint: $(ENV)/.ready
+	$(ENV)/bin/ruff check .
+	$(ENV)/bin/ruff format --check .
+	$(ENV)/bin/mypy
+
+benchmark: $(ENV)/.ready
+	$(ENV)/bin/python -m benchmarks.cold_start
+
+$(UV):
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet uv
+
+$(ENV)/.ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(ENV)
+	$(UV) pip install --quiet --python $(ENV) --editable '.[test,lint]' $(if $(TORCH),'torch==$(TORCH).*')
+	touch $@

@@ -1,0 +1,131 @@
+"""Parts of the cluster die or freeze, or it has no room."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import raycompile
+from raycompile.jobs.protocol import Priority
+from tests.support.cluster import CORES, eventually, is_alive, send
+from tests.support.shop import HANG, answer, on_nodes, sidecars
+
+
+def uses_the_cluster_again(shop):
+    before = raycompile.stats().compiled_remote
+    numbers = iter(range(100, 10_000))
+
+    def build_one():
+        assert answer(shop.submit(number := next(numbers), "sleep 0.5", fallback=True)) == number
+        return raycompile.stats().compiled_remote > before
+
+    return eventually(build_one, 90)
+
+
+@pytest.mark.parametrize("victim", ["coordinator", "sidecar"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_work_in_flight_is_sent_again(shop, new_cluster, warnings_given, victim, how):
+    shop.address = (cluster := new_cluster(2)).address
+    builds = [shop.submit(number, shop.at_gate) for number in range(5)]
+    shop.running(0)
+    (process,) = sidecars() if victim == "sidecar" else cluster.processes("ray::Coordinator")
+    send([process], how)
+    eventually(warnings_given)
+    shop.open_gate()
+    assert list(map(answer, builds)) == list(range(5))
+    stats = raycompile.stats()
+    assert (stats.compiled_remote, stats.compiled_local) == (5, 0)
+    assert stats.retries >= 5
+    (warning,) = warnings_given()
+    assert "lost the cluster" in warning
+
+
+def test_without_the_head_work_is_done_here_until_it_is_back(shop, new_cluster, warnings_given):
+    shop.address = (cluster := new_cluster(2)).address
+    fault = f"{on_nodes(HANG)}; {shop.at_gate}"
+    builds = [shop.submit(number, fault, fallback=True, worker_wait_s=60) for number in range(2)]
+    eventually(lambda: len(shop.runs()) == 2)
+    cluster.head.kill()
+    eventually(lambda: sum(run.node == "here" for run in shop.runs()) == min(2, CORES))  # Side by side.
+    shop.open_gate()
+    assert list(map(answer, builds)) == [0, 1]
+    assert raycompile.stats().fallback_reasons == {"no_cluster": 2}
+
+    cluster.start_head()
+    assert uses_the_cluster_again(shop)
+    assert len(warnings_given()) == 1
+
+
+def test_the_users_process_outlives_the_head(shop, new_cluster):
+    """Ray ends its drivers a set time after the head has gone. Here that is 2 s, not 60."""
+    soon = {"RAY_gcs_rpc_server_reconnect_timeout_s": "2"}
+    shop.address = (cluster := new_cluster(1, env=soon)).address
+    script = "print(answer(shop.submit(1)), flush=True); input(); print(answer(shop.submit(2, fallback=True)))"
+    with subprocess.Popen(shop.script(script), stdin=-1, stdout=-1, text=True) as user:
+        assert user.stdout.readline() == "1\n"
+        (sidecar,) = psutil.Process(user.pid).children()
+        cluster.head.kill()
+        eventually(lambda: not is_alive(sidecar))
+        time.sleep(4)
+        assert user.communicate("\n", 60)[0] == "2\n"
+    assert user.returncode == 0
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_the_jobs_of_a_lost_node_move_to_another(shop, new_cluster, fault):
+    shop.address = (cluster := new_cluster(0)).address
+    nodes = {node.name: node for node in (cluster.add_node(1), cluster.add_node(1))}
+    builds = [shop.submit(number, shop.at_gate) for number in range(3)]
+    lost = shop.running(0).node
+    getattr(nodes[lost], fault)()
+    shop.open_gate()
+    assert list(map(answer, builds)) == [0, 1, 2]
+    assert shop.runs(0)[-1].node in nodes.keys() - {lost}
+    stats = raycompile.stats()
+    assert (stats.compiled_remote, stats.compiled_local, stats.retries) == (3, 0, 1)
+
+
+def test_rays_memory_monitor_costs_a_retry(shop, new_cluster):
+    shop.address = (cluster := new_cluster(0)).address
+    cluster.add_node(1, env={"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"})
+    build = shop.submit(7, on_nodes(HANG), fallback=True, worker_wait_s=20)
+    assert answer(build) == 7
+    assert raycompile.stats().compiled_local == 1
+
+
+def test_an_empty_cluster_keeps_the_demand_for_a_later_node(shop, new_cluster):
+    shop.address = (cluster := new_cluster(0)).address
+    later = shop.submit(1, priority=Priority.NEEDED, fallback=True)
+    assert answer(shop.submit(2, fallback=True)) == 2
+    assert raycompile.stats().fallback_reasons == {"no_worker_yet": 1}
+    with pytest.raises(raycompile.ClusterUnavailableError, match="worker_wait_s=2"):
+        shop.submit(3, worker_wait_s=2).result(60)
+
+    node = cluster.add_node(1)
+    assert answer(later) == 1
+    assert [run.node for run in shop.runs(1)] == [node.name]
+
+
+def test_on_a_busy_cluster_an_awaited_job_is_built_here(shop, new_cluster):
+    shop.address = new_cluster(1).address
+    with subprocess.Popen(shop.script("answer(shop.submit(1, shop.at_gate))")) as other:
+        shop.running(1)
+        assert answer(shop.submit(2, fallback=True, worker_wait_s=60)) == 2
+        shop.open_gate()
+    assert other.returncode == 0
+    assert raycompile.stats().fallback_reasons == {"cluster_busy": 1}
+    assert [run.node for run in shop.runs(2)] == ["here"]
+
+
+def test_idle_workers_give_their_cpus_back_and_leave_no_files(shop, new_cluster):
+    shop.address = (cluster := new_cluster(2)).address
+    assert [answer(shop.submit(number)) for number in range(3)] == [0, 1, 2]
+    assert cluster.processes("ray::CompileActor")
+    assert list(cluster.head.temp.glob("raycompile-build-*/*")) == []
+    eventually(lambda: not cluster.processes("ray::CompileActor") + cluster.processes("raycompile.workers"))
+    eventually(lambda: not list(cluster.head.temp.glob("raycompile-build-*")), 5)
+    free = f"import ray; ray.init({cluster.address!r}); print(ray.available_resources()['CPU'])"
+    assert subprocess.check_output([sys.executable, "-c", free], text=True).split()[-1] == "2.0"

@@ -1,0 +1,137 @@
+"""Finding a cluster, and what is said when there is none to be had."""
+
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import raycompile
+from tests.support.cluster import eventually, free_port
+from tests.support.shop import answer
+
+
+def test_a_cluster_from_ray_start_is_found(shop, cluster, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", cluster.client_env["RAY_TMPDIR"])
+    assert answer(shop.submit(7)) == 7
+    assert shop.running(7).node == cluster.head.name
+
+
+def test_ray_address_is_followed(shop, cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    assert answer(shop.submit(7)) == 7
+    assert shop.running(7).node == cluster.head.name
+
+
+def test_a_ray_client_address_works(shop, new_cluster):
+    cluster = new_cluster(1, f"--ray-client-server-port={(port := free_port())}")
+    eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+    assert answer(shop.submit(7, address=f"ray://127.0.0.1:{port}")) == 7
+    assert shop.running(7).node == cluster.head.name
+
+
+def test_work_asked_inside_a_capturing_placement_group_is_scheduled(shop, new_cluster):
+    """As in a Ray Tune trial, whose group has no room for anything else."""
+    cluster = new_cluster(2)
+    script = f"""
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Inside
+ray.init({cluster.address!r}, runtime_env={{"env_vars": {{"PYTHONPATH": os.getcwd()}}}})
+group = ray.util.placement_group([{{"CPU": 1}}])
+@ray.remote(num_cpus=1, scheduling_strategy=Inside(group, placement_group_capture_child_tasks=True))
+def trial(folder):
+    return answer(Shop(folder).submit(7))
+assert ray.get(trial.remote(shop.folder)) == 7
+"""
+    subprocess.run(shop.script(script), check=True, timeout=120)
+    assert shop.running(7).node == cluster.head.name
+
+
+def _dead_address(shop, cluster, monkeypatch):
+    shop.address = f"127.0.0.1:{free_port()}"
+    return f"nothing answers at {shop.address}"
+
+
+def _silent_address(shop, cluster, monkeypatch):
+    listener = socket.create_server(("127.0.0.1", 0))
+    timer = threading.Timer(60, listener.close)
+    timer.daemon = True
+    timer.start()
+    shop.address = f"127.0.0.1:{listener.getsockname()[1]}"
+    return f"the cluster at {shop.address} did not let us join"
+
+
+def _wrong_token(shop, cluster, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
+    return "token"
+
+
+def _other_ray(shop, cluster, monkeypatch):
+    """The sidecar gets an installation of Ray that has another version number."""
+
+    real, copy = Path(importlib.util.find_spec("ray").origin).parent, shop.folder / "site" / "ray"
+    copy.mkdir(parents=True)
+    for part in real.iterdir():
+        if part.name not in ("_version.py", "__pycache__"):
+            (copy / part.name).symlink_to(part)
+    (copy / "_version.py").write_text('version = "2.99.0"\ncommit = "0"\n')
+    monkeypatch.syspath_prepend(copy.parent)
+    return rf"(?s){importlib.metadata.version('ray')}.*2\.99\.0"
+
+
+def _other_torch(shop, cluster, monkeypatch):
+    shop.toolchain = replace(shop.toolchain, facts=(*shop.toolchain.facts, ("torch", "1.13.0")))
+    return r"it has torch 2\.\d+.*, and the job needs 1\.13\.0"
+
+
+@pytest.mark.parametrize("fault", [_dead_address, _silent_address, _wrong_token, _other_ray, _other_torch])
+def test_without_fallback_the_error_names_the_cause(shop, cluster, monkeypatch, fault):
+    shop.address = cluster.address
+    with pytest.raises(raycompile.ClusterUnavailableError, match=fault(shop, cluster, monkeypatch)):
+        shop.submit(7).result(60)
+    assert shop.runs() == []
+
+
+@pytest.mark.parametrize("fault", [_dead_address, _wrong_token])
+def test_with_fallback_there_is_one_warning(shop, cluster, monkeypatch, warnings_given, fault):
+    shop.address = cluster.address
+    cause = fault(shop, cluster, monkeypatch)
+    assert [answer(shop.submit(n, fallback=True, worker_wait_s=60)) for n in range(3)] == [0, 1, 2]
+    assert raycompile.stats().fallback_reasons == {"no_cluster": 3}
+    (warning,) = warnings_given()
+    assert cause in warning
+
+
+def test_nodes_without_the_compiler_get_no_job(shop, new_cluster, warnings_given):
+    shop.address = (cluster := new_cluster(0)).address
+    cluster.add_node(1, hidden=[shop.folder])
+    assert answer(shop.submit(1, fallback=True, worker_wait_s=60)) == 1
+    assert raycompile.stats().fallback_reasons == {"no_matching_node": 1}
+    (warning,) = warnings_given()
+    assert "it has compiler none, and the job needs" in warning
+
+    fit = cluster.add_node(1)
+    numbers = iter(range(2, 10_000))
+    eventually(lambda: answer(shop.submit(next(numbers), fallback=True)) and raycompile.stats().compiled_remote)
+    assert {run.node for run in shop.runs()} == {"here", fit.name}
+
+
+def test_two_releases_share_a_cluster_and_the_first_may_exit(shop, new_cluster):
+
+    shop.address = (cluster := new_cluster(2)).address
+    other = shutil.copytree(os.path.dirname(raycompile.__file__), shop.folder / "other" / "raycompile")
+    with open(other / "__init__.py", "a") as file:
+        file.write('__version__ = "9.9.9"\n')
+    script = shop.script("assert raycompile.__version__ == '9.9.9'; assert answer(shop.submit(1)) == 1")
+    subprocess.run(script, cwd=other.parent, env={**os.environ, "PYTHONPATH": os.getcwd()}, check=True)
+    subprocess.run(shop.script("assert answer(shop.submit(2)) == 2"), check=True)
+    coordinators = cluster.processes("ray::Coordinator")
+    assert len(coordinators) == 2
+    assert answer(shop.submit(3)) == 3
+    assert cluster.processes("ray::Coordinator") == coordinators

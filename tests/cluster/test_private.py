@@ -1,0 +1,92 @@
+"""The instance that starts when there is no cluster."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import raycompile
+from tests.support.cluster import UNSHARE, can_hide_folders, eventually, is_alive, named, send
+from tests.support.shop import answer
+
+
+@pytest.fixture
+def plain_env(tmp_path):
+    """A user's environment, which does nothing to keep Ray on loopback."""
+    (tmp_path / "home").mkdir()
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY")}
+    return {**env, "HOME": str(tmp_path / "home"), "RAY_TMPDIR": str(tmp_path)}
+
+
+def keeper_of(run):
+    (keeper,) = named(psutil.Process(run.builder).parents(), "raycompile.cluster.private")
+    return keeper
+
+
+def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(shop, plain_env):
+    script = "print(answer(shop.submit(int(sys.argv[1]))), flush=True); input()"
+    with contextlib.ExitStack() as stack:
+        first, second = (
+            stack.enter_context(subprocess.Popen([*shop.script(script), n], stdin=-1, stdout=-1, env=plain_env))
+            for n in "12"
+        )
+        assert (first.stdout.readline(), second.stdout.readline()) == (b"1\n", b"2\n")
+        (keeper,) = {keeper_of(run) for run in shop.runs()}
+        processes = [keeper, *keeper.children(recursive=True)]
+        processes += [child for user in (first, second) for child in psutil.Process(user.pid).children()]
+        (gcs,) = named(processes, "gcs_server ")
+        folder = Path(gcs.environ()["RAY_TMPDIR"])
+
+        hosts = [ipaddress.ip_address(link.laddr.ip) for one in processes for link in one.net_connections()]
+        assert hosts
+        assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+
+        port = re.search(r"--gcs_server_port=(\d+)", " ".join(gcs.cmdline()))[1]
+        port = port if port != "0" else gcs.net_connections()[0].laddr.port
+        with pytest.raises(raycompile.ClusterUnavailableError, match="token"):
+            shop.submit(3, address=f"127.0.0.1:{port}").result(60)
+
+        first.kill()
+        with pytest.raises(TimeoutError):
+            eventually(lambda: not is_alive(gcs), 5)
+        second.communicate(b"\n")
+    eventually(lambda: not any(map(is_alive, processes)) and not folder.exists(), 20)
+    assert list(Path(plain_env["HOME"]).iterdir()) == []
+
+
+@pytest.mark.skipif(not shutil.which("strace") or os.getuid(), reason="needs strace and root")
+def test_it_contacts_nothing_outside(shop, plain_env):
+    """In a network of its own, so that even a failure of this test reaches nobody."""
+    up = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x41))"
+    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,bind", "-o", shop.folder / "trace"]
+    inside = ["unshare", "--net", "sh", "-ec", '"$0" -c "$1"; shift; exec "$@"', sys.executable, up]
+    script = shop.script("assert answer(shop.submit(1)) == 1")
+    subprocess.run([*inside, *trace, *script], env=plain_env, check=True, timeout=120)
+    calls = re.findall(r'htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.+?)"', (shop.folder / "trace").read_text())
+    assert len(calls) > 10
+    assert {host for _, host in calls} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert "53" not in {port for port, _ in calls}
+
+
+@pytest.mark.skipif(not can_hide_folders(), reason="needs mount namespaces")
+def test_it_works_with_a_small_dev_shm_and_a_long_tmpdir(shop, plain_env):
+    (temp := shop.folder / ("long" * 40)).mkdir()
+    small = [*UNSHARE, "sh", "-ec", 'mount -t tmpfs -o size=64m none /dev/shm; exec "$@"', "sh"]
+    script = shop.script("assert answer(shop.submit(1)) == 1 == raycompile.stats().compiled_remote")
+    subprocess.run([*small, *script], env={**plain_env, "TMPDIR": str(temp)}, check=True, timeout=120)
+    eventually(lambda: not list(temp.iterdir()), 20)
+
+
+def test_it_is_started_again_after_it_dies(shop):
+    assert answer(shop.submit(1)) == 1
+    send(named(keeper_of(shop.running(1)).children(), "gcs_server "), signal.SIGKILL)
+    assert answer(shop.submit(2, "sleep 2")) == 2
+    assert (raycompile.stats().compiled_remote, raycompile.stats().compiled_local) == (2, 0)

@@ -1,0 +1,195 @@
+"""The real queue logic, with no Ray around it."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from raycompile.cluster.queue import MAX_TRIES, Queue
+from raycompile.jobs.archive import Destination
+from raycompile.jobs.job import CppBuild, Job, Outcome, Verdict
+from raycompile.jobs.protocol import Ask, Finished, Priority
+from raycompile.jobs.toolchain import Places, Toolchain
+
+TOOLCHAIN = Toolchain("cpp", (), (), Places.here())
+
+
+class Bench:
+    def __init__(self, clients="ab"):
+        self.finished = []
+        self.queue = Queue(self._notify)
+        self.keys = []
+        for client in clients:
+            self.queue.add_client(client, "")
+
+    def _notify(self, client, notice):
+        if isinstance(notice, Finished):
+            self.finished.append(notice)
+
+    def ask(self, client, key, priority=Priority.NEEDED, timeout_s=10, max_workers=64):
+        job = Job(key, key, TOOLCHAIN, CppBuild({}, ()))
+        self.queue.ask(client, Ask(len(self.keys), job, Destination(""), priority, timeout_s, max_workers))
+        self.keys.append(key)
+        return len(self.keys) - 1
+
+    def end(self, worker, verdict=Verdict.BUILT):
+        self.queue.finish(worker, Outcome(verdict, "host"))
+
+    def order_of_builds(self):
+        self.queue.add_worker(0, "", "node")
+        keys = []
+        while assignments := self.queue.assign():
+            keys.append(assignments[0].job.key)
+            self.end(0)
+        return keys
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def test_awaited_jobs_go_first_and_speculative_ones_last(bench):
+    bench.ask("a", "speculative", Priority.SPECULATIVE)
+    bench.ask("a", "needed")
+    bench.queue.promote("b", bench.ask("b", "awaited", Priority.SPECULATIVE), Priority.AWAITED)
+    assert bench.order_of_builds() == ["awaited", "needed", "speculative"]
+
+
+def test_clients_take_turns(bench):
+    for key in ("a1", "a2", "a3", "b1", "b2"):
+        bench.ask(key[0], key)
+    assert bench.order_of_builds() == ["a1", "b1", "a2", "b2", "a3"]
+
+
+def test_identical_jobs_are_one_build_which_outlives_its_first_asker(bench):
+    for client in "abb":
+        bench.ask(client, "same")
+    bench.queue.drop_client("a")
+    assert bench.order_of_builds() == ["same"]
+    assert [notice.joined for notice in bench.finished] == [False, True]
+
+
+def test_max_workers_caps_a_client(bench):
+    for worker in range(4):
+        bench.queue.add_worker(worker, "", "node")
+        bench.ask("a", str(worker), max_workers=2)
+    assert len(bench.queue.assign()) == 2
+
+
+def test_a_crashed_job_is_tried_on_another_node(bench):
+    bench.queue.add_worker(0, "", "first")
+    bench.ask("a", "job")
+    bench.queue.assign()
+    bench.queue.add_worker(1, "", "first")
+    bench.queue.add_worker(2, "", "second")
+    bench.end(0, Verdict.CRASHED)
+    assert [assignment.worker for assignment in bench.queue.assign()] == [2]
+
+
+def test_lost_nodes_are_not_charged_as_crashes(bench):
+    bench.ask("a", "job")
+    for worker in range(MAX_TRIES[Verdict.CRASHED] + 1):
+        bench.queue.add_worker(worker, "", f"node{worker}")
+        assert bench.queue.assign()
+        bench.queue.remove_worker(worker, Outcome(Verdict.LOST, "host"))
+    assert bench.finished == []
+
+
+def test_one_clients_short_timeout_does_not_fail_another(bench):
+    hasty, patient = bench.ask("a", "job", timeout_s=1), bench.ask("b", "job", timeout_s=100)
+    bench.queue.add_worker(0, "", "node")
+    for timeout_s, verdict in ((1, Verdict.TIMED_OUT), (100, Verdict.BUILT)):
+        assert [assignment.timeout_s for assignment in bench.queue.assign()] == [timeout_s]
+        bench.end(0, verdict)
+    ends = [(notice.ticket, notice.outcome.verdict) for notice in bench.finished]
+    assert ends == [(hasty, Verdict.TIMED_OUT), (patient, Verdict.BUILT)]
+
+
+class AnyHistory(RuleBasedStateMachine):
+    """Every ticket ends exactly once, unless withdrawn first, and no key is on two live workers."""
+
+    def __init__(self):
+        super().__init__()
+        self.bench = Bench("abc")
+        self.queue = self.bench.queue
+        self.owners = {}
+        self.withdrawn = set()
+        self.workers = {}
+        self.hired = 0
+
+    def open_tickets(self):
+        return sorted(self.owners.keys() - self.withdrawn - {notice.ticket for notice in self.bench.finished})
+
+    def busy(self):
+        return [worker for worker, key in self.workers.items() if key]
+
+    @rule(
+        client=st.sampled_from("abc"),
+        key=st.sampled_from("uvwx"),
+        priority=st.sampled_from(Priority),
+        timeout_s=st.sampled_from([1, 9]),
+        max_workers=st.sampled_from([1, 64]),
+    )
+    def ask(self, client, **how):
+        self.owners[self.bench.ask(client, **how)] = client
+
+    @precondition(lambda self: self.owners)
+    @rule(data=st.data(), priority=st.none() | st.sampled_from(Priority))
+    def cancel_or_promote(self, data, priority):
+        ticket = data.draw(st.sampled_from(sorted(self.owners)))  # It may have ended: messages cross.
+        if priority is None:
+            self.withdrawn |= {ticket} & set(self.open_tickets())
+            self.queue.cancel(self.owners[ticket], ticket)
+        else:
+            self.queue.promote(self.owners[ticket], ticket, priority)
+
+    @rule(client=st.sampled_from("abc"))
+    def client_dies_and_returns(self, client):
+        self.withdrawn |= {ticket for ticket in self.open_tickets() if self.owners[ticket] == client}
+        self.queue.drop_client(client)
+        self.queue.add_client(client, "")
+
+    @rule(node=st.sampled_from(["n1", "n2"]))
+    def worker_arrives(self, node):
+        self.hired += 1
+        self.workers[self.hired] = None
+        self.queue.add_worker(self.hired, "", node)
+
+    @precondition(lambda self: self.workers)
+    @rule(data=st.data(), verdict=st.sampled_from(list(MAX_TRIES)))
+    def worker_dies(self, data, verdict):
+        del self.workers[worker := data.draw(st.sampled_from(sorted(self.workers)))]
+        self.queue.remove_worker(worker, Outcome(verdict, "host"))
+
+    @precondition(lambda self: self.busy())
+    @rule(data=st.data(), verdict=st.sampled_from(Verdict))
+    def build_ends(self, data, verdict):
+        self.workers[worker := data.draw(st.sampled_from(self.busy()))] = None
+        self.bench.end(worker, verdict)
+
+    @invariant()
+    def no_key_is_built_twice_at_a_time(self):
+        for worker, job, _ in self.queue.assign():
+            assert self.workers[worker] is None
+            assert job.key not in self.workers.values()
+            assert job.key in {self.bench.keys[ticket] for ticket in self.open_tickets()}
+            self.workers[worker] = job.key
+
+    def teardown(self):
+        self.worker_arrives("sound")
+        self.no_key_is_built_twice_at_a_time()
+        while busy := self.busy():
+            self.workers[busy[0]] = None
+            self.bench.end(busy[0])
+            self.no_key_is_built_twice_at_a_time()
+        ends = Counter(notice.ticket for notice in self.bench.finished)
+        assert ends == Counter(self.owners.keys() - self.withdrawn)
+        assert not self.queue.queued()
+        assert not self.queue.running()
+
+
+TestAnyHistory = AnyHistory.TestCase
+TestAnyHistory.settings = settings(max_examples=150, stateful_step_count=60)

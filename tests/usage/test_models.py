@@ -1,0 +1,61 @@
+"""Real models on the CPU."""
+
+import sys
+
+import pytest
+import torch
+import transformers
+
+from tests.support.checks import assert_all_built_by_actors
+
+
+@pytest.mark.usefixtures("on_cluster")
+def test_generate_with_a_static_cache():
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2)).eval()
+    prompt = torch.randint(1000, (1, 8))
+    how = {"max_new_tokens": 6, "cache_implementation": "static", "pad_token_id": 0}
+    how |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(prompt, **how)
+    model.forward = torch.compile(model.forward, backend="raycompile")
+    result = model.generate(prompt, **how)
+    torch.testing.assert_close((result.sequences, result.logits), (expected.sequences, expected.logits))
+    assert_all_built_by_actors(4)
+
+
+def test_ddp_and_fsdp2_on_two_ranks(run_python, tmp_path):
+    script = f"""
+        import os, sys
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] += os.environ["RANK"]
+        import raycompile, torch
+        from torch import distributed
+        from torch.distributed.fsdp import fully_shard
+        from tests.support.kernels import mlp
+
+        rank = int(os.environ["RANK"])
+        distributed.init_process_group("gloo", init_method="file://{tmp_path}/ranks", rank=rank, world_size=2)
+        mesh = distributed.init_device_mesh("cpu", (2,))
+
+        def losses(wrap, compile):
+            model = compile(wrap(mlp()))
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            torch.manual_seed(rank)
+            for _ in range(3):
+                optimizer.zero_grad()
+                (loss := model(torch.randn(32, 64)).square().mean()).backward()
+                optimizer.step()
+                yield loss.item()
+
+        for wrap in (torch.nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
+            torch.compiler.reset()
+            torch._inductor.utils.clear_caches()
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] += "+"
+            before = raycompile.stats()
+            compiled = list(losses(wrap, lambda model: torch.compile(model, backend="raycompile")))
+            torch.testing.assert_close(compiled, list(losses(wrap, lambda model: model)), atol=1e-5, rtol=1e-4)
+            served = [s.compiled_remote + s.deduplicated + s.cache_hits for s in (before, raycompile.stats())]
+            assert served[1] - served[0] >= 2 and raycompile.stats().compiled_local == 0
+        distributed.destroy_process_group()
+    """
+    both = 'RANK=0 "$0" "$1" & RANK=1 "$0" "$1" || { kill $!; exit 1; }; wait $!'
+    run_python(script, "sh", "-c", both, sys.executable, GLOO_SOCKET_IFNAME="lo")

@@ -1,0 +1,39 @@
+import contextlib
+import os
+
+import psutil
+import pytest
+
+from raycompile.jobs.job import Verdict
+from raycompile.workers.builder import Builder
+from raycompile.workers.headers import evict
+from tests.support.cluster import named
+
+
+@pytest.fixture
+def builder(shop):
+    with contextlib.closing(Builder(shop.toolchain)) as builder:
+        yield builder
+
+
+def test_a_child_that_has_grown_is_replaced(shop, builder):
+    for number, extra in enumerate(["", "", "//" + "x" * 100 * 2**20, ""]):
+        assert builder.build(shop.job(number, extra=extra), 120)[0].verdict is Verdict.BUILT
+    first, second, third, fourth = (run.builder for run in shop.runs())
+    assert first == second == third != fourth
+
+
+def test_a_child_that_died_while_idle_costs_no_job(shop, builder):
+    builder.prepare()
+    (child,) = named(psutil.Process().children(), "raycompile.workers.serve")
+    child.kill()
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    assert builder.build(shop.job(1), 60)[0].verdict is Verdict.BUILT
+
+
+def test_the_least_recently_used_headers_go_first(tmp_path):
+    for age, name in enumerate("abc"):
+        (tmp_path / f"{name}.gch").write_bytes(bytes(10))
+        os.utime(tmp_path / f"{name}.gch", (0, 100 - age))
+    evict(tmp_path, 25)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a.gch", "b.gch"]
