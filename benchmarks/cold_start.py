@@ -15,9 +15,8 @@ from pathlib import Path
 import click
 
 from raycompile.jobs.toolchain import Places
-from tests.support.cluster import LocalCluster
-
-CORES = len(os.sched_getaffinity(0))
+from tests.support.cluster import CORES, LocalCluster, eventually
+from tests.support.shop import Shop
 
 
 def cold_environment(folder):
@@ -56,7 +55,19 @@ def _private():
     yield "raycompile", {"RAYCOMPILE_ADDRESS": "local"}
 
 
-SIDES = {"stock": _stock, "running": _running, "private": _private}
+@contextlib.contextmanager
+def _busy():
+    """Another client holds every worker throughout. Its builds sleep, as if their cores were elsewhere."""
+    with LocalCluster(CORES) as cluster, tempfile.TemporaryDirectory() as folder:
+        shop = Shop(folder)
+        shop.address = cluster.address
+        script = shop.script(f"[shop.submit(n, HANG) for n in range({2 * CORES})]; sys.stdin.read()")
+        with subprocess.Popen(script, stdin=subprocess.PIPE, env=os.environ | cluster.client_env):
+            eventually(lambda: len(shop.runs()) == CORES)
+            yield "raycompile", {**cluster.client_env, "RAYCOMPILE_ADDRESS": cluster.address}
+
+
+SIDES = {"stock": _stock, "running": _running, "private": _private, "busy": _busy}
 
 
 def _run(workload, side):
@@ -84,9 +95,7 @@ def _rows(workload, runs):
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1)
-@click.option(
-    "--side", "sides", multiple=True, type=click.Choice(list(SIDES)), help="Repeatable. Default: all."
-)
+@click.option("--side", "sides", multiple=True, type=click.Choice(list(SIDES)), help="Default: all but busy.")
 @click.option(
     "--repeat", default=3, show_default=True, type=click.IntRange(1), help="Runs to take the median of."
 )
@@ -105,7 +114,7 @@ def main(workloads, sides, repeat, log):
     )
     click.echo("|---" * 9 + "|")
     for workload in workloads:
-        runs = {side: [] for side in sides or SIDES}
+        runs = {side: [] for side in sides or ("stock", "running", "private")}
         for side in list(runs) * repeat:
             runs[side].append(run := _run(workload, side))
             if log:

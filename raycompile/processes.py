@@ -1,6 +1,7 @@
 """Helper processes that run this very copy of raycompile, and never outlive their owner."""
 
 import contextlib
+import fcntl
 import json
 import os
 import socket
@@ -67,6 +68,8 @@ class Helper:
 
     def __init__(self, module: str, env: Mapping[str, str]) -> None:
         self.output = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
+        # TemporaryFile ignores the "a". Without it, writes after a truncation would leave a hole.
+        fcntl.fcntl(self.output, fcntl.F_SETFL, os.O_APPEND)
         ours, theirs = socket.socketpair()
         with ours, theirs:
             # Connection needs blocking sockets, whatever socket.setdefaulttimeout() says.

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
-from raycompile.client import failures
+from raycompile.client import failures, fallback
 from raycompile.client.link import Link
 from raycompile.client.local import LocalBuilders
 from raycompile.client.remote import Remote
@@ -45,7 +45,6 @@ MAX_SENT = 4096
 """The most jobs that one process has on the cluster. It holds back the rest."""
 
 _TICK_S = 0.1
-_QUEUED_S = 2.0
 _KEEP_BUILDERS_S = 20.0
 _KEEP_SIDECAR_S = 120.0
 
@@ -63,7 +62,9 @@ class Client:
         self._by_name: dict[tuple[str, str], Ticket] = {}
         self._unsent: dict[Ticket, None] = {}
         self._sent = 0
-        self._used_at = self._progress_at = self._reviewed_at = 0.0
+        self._used_at = self._stalled_since = self._reviewed_at = 0.0
+        # Until the cluster starts a job of ours again, the next ones are not made to wait for it in turn.
+        self._was_passed_over = False
         self._closing = threading.Lock()
         self.is_closed = False
         self._thread = threading.Thread(target=self._run, name="raycompile-client", daemon=True)
@@ -135,6 +136,8 @@ class Client:
         order = build.order
         ticket = self._by_name.get(ticket_name(order))
         if ticket is None:
+            if not self._tickets and not self._was_passed_over:
+                self._stalled_since = self._clock.now()
             ticket = Ticket(next(self._ids), order)
             self._tickets[ticket.id] = self._by_name[ticket.name] = ticket
             if order.job.size <= MAX_JOB_BYTES:
@@ -179,7 +182,7 @@ class Client:
             if isinstance(notice, Lost):
                 self._on_lost(notice.cause)
             elif not isinstance(notice, Status) and (ticket := self._tickets.get(notice.ticket)):
-                self._progress_at = self._clock.now()
+                self._stalled_since, self._was_passed_over = self._clock.now(), False
                 ticket.is_started = isinstance(notice, Started)
                 if isinstance(notice, Requeued):
                     counters.add("retries")
@@ -187,11 +190,11 @@ class Client:
                     self._on_finished(ticket, notice)
 
     def _on_lost(self, cause: str) -> None:
-        self._progress_at = self._clock.now() if self._remote.status is not None else self._progress_at
-        was_up = self._remote.status is not None
+        if was_up := self._remote.status is not None:
+            self._stalled_since = self._clock.now()
         self._remote.fail(cause)
         if was_up and self._tickets:
-            counters.warn_once("cluster", f"lost the cluster, and will reconnect. The cause: {cause}")
+            counters.warn_once("no_cluster", f"lost the cluster, and will reconnect. The cause: {cause}")
         self._sent = 0
         self._reviewed_at = 0.0
         for ticket in self._tickets.values():
@@ -264,6 +267,7 @@ class Client:
             self._on_lost(lost.cause)
         if not self._tickets:
             if self._idle_s() > _KEEP_BUILDERS_S:
+                self._was_passed_over = False
                 self._local.close_idle()
             if self._idle_s() > _KEEP_SIDECAR_S:
                 self._remote.close()  # A week of training should not keep a private instance alive.
@@ -288,60 +292,28 @@ class Client:
             self._sent += 1
 
     def _fall_back(self, now: float) -> None:
+        status = self._remote.status
         if any(ticket.is_started for ticket in self._tickets.values()):
-            self._progress_at = now
+            self._stalled_since = now
         cores = len(os.sched_getaffinity(0))
         for ticket in sorted(self._tickets.values(), key=_urgency):
             if ticket.local_reason is not None or ticket.order.priority is Priority.SPECULATIVE:
                 continue
-            if (obstacle := self._obstacle(ticket, now)) is None:
+            if (obstacle := fallback.obstacle(ticket, self._remote, now, self._stalled_since)) is None:
                 continue
             reason, cause = obstacle
             if not ticket.order.settings.fallback:
                 self._end(ticket, failures.without_fallback(f"Cannot build {ticket.order.job.name}: {cause}"))
                 continue
-            if reason in ("no_cluster", "no_matching_node", "job_too_large"):
-                topic = "cluster" if reason == "no_cluster" else reason
-                counters.warn_once(topic, f"building kernels on this machine, because {cause}")
+            if cause:
+                counters.warn_once(reason, f"building kernels on this machine, because {cause}")
             slots = cores
-            if reason == "cluster_busy" and self._remote.status and now - self._progress_at < _QUEUED_S:
-                slots -= self._remote.status.workers_here  # The queue is moving, on these very cores.
+            if reason == "cluster_busy" and status and now - self._stalled_since < fallback.QUEUED_S:
+                slots -= status.workers_here  # The queue is moving, on these very cores.
             if self._local.running < slots:
                 ticket.local_reason = reason
+                self._was_passed_over |= reason == "cluster_busy"
                 self._local.start(ticket.id, ticket.order, with_torch=bool(ticket.failures))
-
-    def _obstacle(self, ticket: Ticket, now: float) -> tuple[str, str] | None:
-        """Why to stop leaving this ticket to the cluster: the reason to count, and the cause in words."""
-        settings, toolchain = ticket.order.settings, ticket.order.job.toolchain
-        status, down_because = self._remote.status, self._remote.down_because
-        if ticket.failures:
-            return failures.REASONS[ticket.failures[0].verdict], ""
-        if ticket.refusal is not None:
-            return "job_too_large", ticket.refusal
-        if ticket.is_started:
-            return None
-        if status is not None and toolchain in status.unfit:
-            return "no_matching_node", f"no node of the cluster can build them: {status.unfit[toolchain]}"
-        # Without fallback, a cluster that has answered before is given time to come back.
-        if down_because is not None and (
-            settings.fallback or not (self._remote.was_ever_up or self._remote.is_open)
-        ):
-            return "no_cluster", f"the cluster cannot be used: {down_because}"
-        if ticket.awaited_at is None:
-            return None
-        stalled_s = now - max(ticket.awaited_at, self._progress_at)
-        if not settings.fallback:
-            why = (
-                down_because or (status and status.trouble) or "the cluster is busy, empty or still starting"
-            )
-            if stalled_s > settings.patience_s:
-                return "no_worker_yet", f"no worker took it in worker_wait_s={settings.patience_s:g}: {why}"
-        elif status is None or not status.workers.get(toolchain):
-            if now - ticket.awaited_at >= settings.patience_s:
-                return "no_worker_yet", ""
-        elif now - ticket.awaited_at > _QUEUED_S:
-            return "cluster_busy", ""
-        return None
 
 
 def _urgency(ticket: Ticket) -> Priority:

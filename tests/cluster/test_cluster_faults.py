@@ -63,7 +63,9 @@ def test_the_users_process_outlives_the_head(shop, new_cluster):
     """Ray ends its drivers a set time after the head has gone. Here that is 2 s, not 60."""
     soon = {"RAY_gcs_rpc_server_reconnect_timeout_s": "2"}
     shop.address = (cluster := new_cluster(1, env=soon)).address
-    script = "print(answer(shop.submit(1)), flush=True); input(); print(answer(shop.submit(2, fallback=True)))"
+    script = (
+        "print(answer(shop.submit(1)), flush=True); input(); print(answer(shop.submit(2, fallback=True)))"
+    )
     with subprocess.Popen(shop.script(script), stdin=-1, stdout=-1, text=True) as user:
         assert user.stdout.readline() == "1\n"
         (sidecar,) = psutil.Process(user.pid).children()

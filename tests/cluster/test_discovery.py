@@ -118,7 +118,9 @@ def test_nodes_without_the_compiler_get_no_job(shop, new_cluster, warnings_given
 
     fit = cluster.add_node(1)
     numbers = iter(range(2, 10_000))
-    eventually(lambda: answer(shop.submit(next(numbers), fallback=True)) and raycompile.stats().compiled_remote)
+    eventually(
+        lambda: answer(shop.submit(next(numbers), fallback=True)) and raycompile.stats().compiled_remote
+    )
     assert {run.node for run in shop.runs()} == {"here", fit.name}
 
 

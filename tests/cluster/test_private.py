@@ -35,7 +35,9 @@ def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(shop, plain_
     script = "print(answer(shop.submit(int(sys.argv[1]))), flush=True); input()"
     with contextlib.ExitStack() as stack:
         first, second = (
-            stack.enter_context(subprocess.Popen([*shop.script(script), n], stdin=-1, stdout=-1, env=plain_env))
+            stack.enter_context(
+                subprocess.Popen([*shop.script(script), n], stdin=-1, stdout=-1, env=plain_env)
+            )
             for n in "12"
         )
         assert (first.stdout.readline(), second.stdout.readline()) == (b"1\n", b"2\n")
@@ -70,7 +72,9 @@ def test_it_contacts_nothing_outside(shop, plain_env):
     inside = ["unshare", "--net", "sh", "-ec", '"$0" -c "$1"; shift; exec "$@"', sys.executable, up]
     script = shop.script("assert answer(shop.submit(1)) == 1")
     subprocess.run([*inside, *trace, *script], env=plain_env, check=True, timeout=120)
-    calls = re.findall(r'htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.+?)"', (shop.folder / "trace").read_text())
+    calls = re.findall(
+        r'htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.+?)"', (shop.folder / "trace").read_text()
+    )
     assert len(calls) > 10
     assert {host for _, host in calls} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert "53" not in {port for port, _ in calls}

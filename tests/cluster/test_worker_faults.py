@@ -66,7 +66,13 @@ def test_a_kernel_that_kills_every_worker_is_reported_and_can_be_replayed(shop):
     with pytest.raises(BrokenProcessPool) as raised:
         shop.submit(7, fault, **WITH_FALLBACK).result(120)
     message = str(raised.value)
-    for part in ("kernel_7", os.uname().nodename, "last words", "signal 11", "TORCHINDUCTOR_COMPILE_THREADS=1"):
+    for part in (
+        "kernel_7",
+        os.uname().nodename,
+        "last words",
+        "signal 11",
+        "TORCHINDUCTOR_COMPILE_THREADS=1",
+    ):
         assert part in message
     assert "return 7" in Path(re.search(r"saved as (.*)", message)[1]).read_text()
     assert [run.node == "here" for run in shop.runs()] == [False, False, False, True]

@@ -20,8 +20,12 @@ def test_a_crash_in_the_late_backward_names_the_kernel(tmp_path):
     compiler.write_text(f'#!/bin/sh\nif grep -qs "cos(" source*.cpp; then {SEGFAULT}; fi\nexec g++ "$@"\n')
     compiler.chmod(0o755)
     options = {"cpp.cxx": (str(compiler),), "raycompile.fallback": True}
-    loss = torch.compile(torch.sin, backend="raycompile", options=options)(torch.randn(99, requires_grad=True))
-    with pytest.raises(Exception, match=r"(?s)Building cpp_\w+ crashed.*raycompile replay.*last words") as raised:
+    loss = torch.compile(torch.sin, backend="raycompile", options=options)(
+        torch.randn(99, requires_grad=True)
+    )
+    with pytest.raises(
+        Exception, match=r"(?s)Building cpp_\w+ crashed.*raycompile replay.*last words"
+    ) as raised:
         loss.sum().backward()
     assert isinstance(getattr(raised.value, "inner_exception", raised.value), BrokenProcessPool)
     assert raycompile.stats().compiled_local == 0

@@ -23,7 +23,9 @@ def test_it_builds_cpp_and_triton_kernels(new_cluster, empty_caches, tmp_path_fa
     raycompile.configure(address=cluster.address, fallback=False)
 
     x = torch.randn(100)
-    torch.testing.assert_close(torch.compile(kernels.pointwise, backend="raycompile")(x), kernels.pointwise(x))
+    torch.testing.assert_close(
+        torch.compile(kernels.pointwise, backend="raycompile")(x), kernels.pointwise(x)
+    )
     assert_all_built_by_actors()
 
     request.getfixturevalue("fake_h100")

@@ -1,6 +1,7 @@
 """Small functions to compile."""
 
 import torch
+from torch import nn
 
 
 def pointwise(x):
@@ -21,10 +22,18 @@ def with_graph_break(x):
     return torch.exp(-y).sum(-1)
 
 
+class _MLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.LayerNorm(128), nn.Linear(128, 8))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
 def mlp(device="cpu"):
     torch.manual_seed(0)
-    layers = [torch.nn.Linear(64, 128), torch.nn.GELU(), torch.nn.LayerNorm(128), torch.nn.Linear(128, 8)]
-    return torch.nn.Sequential(*layers).to(device)
+    return _MLP().to(device)
 
 
 def gradients(model, x):

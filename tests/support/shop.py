@@ -78,7 +78,9 @@ class Shop:
             settings.setdefault("worker_wait_s", 120)
         folder = self.folder / f"out{os.getpid()}.{next(self._ids)}"
         destination = Destination(str(folder), (("k.so", "k.so"),))
-        return Order(job, destination, Settings(**settings), priority, is_candidate, str(self.folder / "failed"))
+        return Order(
+            job, destination, Settings(**settings), priority, is_candidate, str(self.folder / "failed")
+        )
 
     def submit(self, number, fault="", extra="", **how):
         order = self.order(self.job(number, fault, extra), **how)
@@ -96,7 +98,11 @@ class Shop:
     def script(self, body):
         """The command for another process, which has this shop as `shop`."""
         start = "import os, sys, time, raycompile; from tests.support.shop import *\n"
-        return [sys.executable, "-c", f"{start}shop = Shop({str(self.folder)!r}); shop.address = {self.address!r}\n{body}"]
+        return [
+            sys.executable,
+            "-c",
+            f"{start}shop = Shop({str(self.folder)!r}); shop.address = {self.address!r}\n{body}",
+        ]
 
 
 def answer(build, timeout_s=120):

@@ -24,13 +24,16 @@ import psutil
 assert not psutil.Process().children()
 assert (stats.compiled_remote, stats.fallback_reasons) == (0, {"compile_threads_is_1": 1})
 """
-    run_python(COMPILE + checks, TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0")
+    run_python(
+        COMPILE + checks, TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0"
+    )
 
 
 def test_without_triton_a_cpu_model_compiles_quietly(run_python):
     block = "import sys; sys.modules['triton'] = None"
     done = run_python(f"{block}{COMPILE}assert stats.compiled_remote == 1", sys.executable, "-Wignore")
-    assert done.stderr == ""
+    # torch has its own say on such a host, as it has with backend="inductor".
+    assert [line for line in done.stderr.splitlines() if " torch/utils/" not in line] == []
 
 
 def test_without_triton_a_gpu_model_gets_one_clear_error(run_python):

@@ -54,7 +54,7 @@ def test_ddp_and_fsdp2_on_two_ranks(run_python, tmp_path):
             compiled = list(losses(wrap, lambda model: torch.compile(model, backend="raycompile")))
             torch.testing.assert_close(compiled, list(losses(wrap, lambda model: model)), atol=1e-5, rtol=1e-4)
             served = [s.compiled_remote + s.deduplicated + s.cache_hits for s in (before, raycompile.stats())]
-            assert served[1] - served[0] >= 2 and raycompile.stats().compiled_local == 0
+            assert served[1] - served[0] >= 2 and not raycompile.stats().compiled_local, raycompile.stats()
         distributed.destroy_process_group()
     """
     both = 'RANK=0 "$0" "$1" & RANK=1 "$0" "$1" || { kill $!; exit 1; }; wait $!'

@@ -1,0 +1,54 @@
+# A head, and build nodes that come and go with demand, for Ray's cluster launcher on AWS.
+#
+# Before you use it:
+#   - Pin the versions below to those of the machines that will compile.
+#   - Create a token with `ray get-auth-token --generate`. It is copied to every node.
+#   - Name a security group that admits only your own network, and its own members.
+cluster_name: raycompile
+max_workers: 8
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-east-1
+  use_internal_ips: true
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m7i.xlarge
+      SecurityGroupIds: &groups [sg-REPLACE-ME]
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200, VolumeType: gp3}
+  builder:
+    min_workers: 0
+    max_workers: 8
+    resources: {}
+    node_config:
+      InstanceType: c7i.8xlarge
+      SecurityGroupIds: *groups
+      BlockDeviceMappings: *disk
+
+file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token
+
+setup_commands:
+  - sudo apt-get update && sudo apt-get install -y g++ python3-venv
+  - python3 -m venv ~/uv && ~/uv/bin/pip install uv
+  - ~/uv/bin/uv venv --allow-existing --python 3.12.3 ~/env
+  - ~/uv/bin/uv pip install --python ~/env 'ray[default,client]==2.61.0' torch==2.14.1 cloudpickle filelock boto3
+  - grep -q env/bin/activate ~/.bashrc || echo '. ~/env/bin/activate' >>~/.bashrc
+head_setup_commands: []
+worker_setup_commands: []
+
+# A node's Ray is started only once. To apply a change, replace the node.
+head_start_ray_commands:
+  - pgrep -x raylet || (ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml)
+worker_start_ray_commands:
+  - pgrep -x raylet || (ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379)

@@ -1,0 +1,50 @@
+"""When to stop leaving a job to the cluster."""
+
+from typing import NamedTuple
+
+from raycompile.client import failures
+from raycompile.client.remote import Remote
+from raycompile.client.ticket import Ticket
+
+QUEUED_S = 2.0
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    """What to count."""
+
+    cause: str = ""
+    """What to tell the user, unless it is too ordinary for a warning."""
+
+
+def obstacle(ticket: Ticket, remote: Remote, now: float, stalled_since: float) -> Obstacle | None:
+    """``stalled_since`` is when this client last saw the cluster work for it, or had nothing to ask."""
+    settings, toolchain = ticket.order.settings, ticket.order.job.toolchain
+    status, down_because = remote.status, remote.down_because
+    if ticket.failures:
+        return Obstacle(failures.REASONS[ticket.failures[0].verdict])
+    if ticket.refusal is not None:
+        return Obstacle("job_too_large", ticket.refusal)
+    if ticket.is_started:
+        return None
+    if status is not None and toolchain in status.unfit:
+        return Obstacle(
+            "no_matching_node", f"no node of the cluster can build them: {status.unfit[toolchain]}"
+        )
+    # Without fallback, a cluster that has answered before is given time to come back.
+    if down_because is not None and (settings.fallback or not (remote.was_ever_up or remote.is_open)):
+        return Obstacle("no_cluster", f"the cluster cannot be used: {down_because}")
+
+    has_workers = status is not None and bool(status.workers.get(toolchain))
+    if settings.fallback and has_workers:
+        # A queue that does not move at all is not left to be found out when Inductor starts to wait.
+        since = stalled_since if ticket.awaited_at is None else min(stalled_since, ticket.awaited_at)
+        return Obstacle("cluster_busy") if now - since > QUEUED_S else None
+    if ticket.awaited_at is None:
+        return None
+    if settings.fallback:
+        return Obstacle("no_worker_yet") if now - ticket.awaited_at >= settings.patience_s else None
+    if now - max(ticket.awaited_at, stalled_since) > settings.patience_s:
+        why = down_because or (status and status.trouble) or "the cluster is busy, empty or still starting"
+        return Obstacle("no_worker_yet", f"no worker took it in worker_wait_s={settings.patience_s:g}: {why}")
+    return None
