@@ -28,7 +28,9 @@ def _sources():
     fake_gpu.install(pytest.MonkeyPatch())
     with mock.patch.object(AsyncCompile, "triton", autospec=True, side_effect=AsyncCompile.triton) as spy:
         for function in (pointwise, reduction):
-            fake_gpu.compile_only(function, (64, 256), backend="inductor", options={"compile_threads": 1})
+            fake_gpu.compile_only(
+                function, (64, 256), backend="inductor", config_patches={"compile_threads": 1}
+            )
             yield spy.call_args.args[1:3]
 
 
@@ -40,7 +42,7 @@ def build_all(cluster, count):
         )
         from torch._inductor.codecache import PyCodeCache
 
-        from raycompile.inductor import hooks, triton_hooks
+        from raycompile.inductor import hooks, triton_builds
         from raycompile.inductor.session import Session
         from raycompile.jobs.protocol import Priority
         from raycompile.settings import Settings
@@ -53,7 +55,7 @@ def build_all(cluster, count):
             constant = _CONSTANT + 1 + 2 * number
             kernel = getattr(PyCodeCache.load(source.replace(str(_CONSTANT), str(constant))), name)
             session = Session(Settings(address=cluster.address, fallback=False, force=True))
-            (build,) = triton_hooks.submit(session, kernel, kernel.configs[:1], Priority.AWAITED)
+            (build,) = triton_builds.start_all(session, kernel, kernel.configs[:1], Priority.AWAITED)
             PyCodeCache.cache_clear()
             pending[build] = constant
             while len(pending) >= (_IN_FLIGHT if number < count - 1 else 1):

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -61,6 +62,13 @@ def tail(output: IO[bytes]) -> str:
     """The last lines that were written to ``output``."""
     size = os.fstat(output.fileno()).st_size
     return os.pread(output.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES)).decode(errors="replace").strip()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"It exited with status {code}."
+    cause = ", which often means that the machine ran out of memory" if -code == signal.SIGKILL else ""
+    return f"It was ended by signal {-code} ({signal.strsignal(-code)}){cause}."
 
 
 class Helper:

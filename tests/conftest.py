@@ -86,7 +86,10 @@ def empty_caches(tmp_path_factory, monkeypatch):
     import torch
     from torch._inductor.utils import clear_caches
 
-    def empty():
+    def empty(on_the_cluster_too=True):
+        if on_the_cluster_too:
+            monkeypatch.setenv("TORCH_COMPILE_CACHE_KEY_TAG", tag := secrets.token_hex(8))
+            monkeypatch.setattr(torch.compiler.config, "cache_key_tag", tag)
         folder = tmp_path_factory.mktemp("caches")
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))
         monkeypatch.setenv("TRITON_CACHE_DIR", str(folder / "triton"))
@@ -141,8 +144,9 @@ def faulty_ptxas(tmp_path, monkeypatch):
     """Returns a function that makes ptxas run a line of shell first, for PTX that has the given text."""
 
     def install(text, fault):
-        from raycompile.inductor.triton_jobs import choose_tools
         from triton import knobs
+
+        from raycompile.inductor.triton_jobs import choose_tools
 
         choose_tools()
         script = tmp_path / "ptxas"

@@ -14,10 +14,13 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from raycompile.client import failures, fallback
+from raycompile.client.calls import Calls, NoAnswerError
 from raycompile.client.link import Link
 from raycompile.client.local import LocalBuilders
 from raycompile.client.remote import Remote
@@ -32,6 +35,8 @@ from raycompile.jobs.protocol import (
     Notice,
     Priority,
     Promote,
+    Question,
+    Reply,
     Requeued,
     Started,
     Status,
@@ -44,6 +49,7 @@ log = logging.getLogger(__name__)
 MAX_SENT = 4096
 """The most jobs that one process has on the cluster. It holds back the rest."""
 
+_SHUT_DOWN = "raycompile was shut down during a compile"
 _TICK_S = 0.1
 _KEEP_BUILDERS_S = 20.0
 _KEEP_SIDECAR_S = 120.0
@@ -57,6 +63,7 @@ class Client:
             address, self._clock, lambda *news: self._events.put(partial(self._on_news, *news))
         )
         self._local = LocalBuilders(lambda *report: self._events.put(partial(self._on_local, *report)))
+        self._calls = Calls(self._remote)
         self._ids = itertools.count()
         self._tickets: dict[int, Ticket] = {}
         self._by_name: dict[tuple[str, str], Ticket] = {}
@@ -81,6 +88,20 @@ class Client:
             else:
                 self._events.put(partial(self._on_submit, build))
         return build
+
+    def call(self, question: Question) -> Future[Any]:
+        """The coordinator's answer, or a NoAnswerError."""
+        answer: Future[Any] = Future()
+        with self._closing:
+            if self.is_closed:
+                answer.set_exception(NoAnswerError(_SHUT_DOWN))
+            else:
+                self._events.put(partial(self._on_call, question, answer))
+        return answer
+
+    @property
+    def is_up(self) -> bool:
+        return self._remote.status is not None
 
     def hurry(self, builds: Iterable[Build]) -> None:
         """The caller is about to wait for these."""
@@ -109,6 +130,9 @@ class Client:
             event = self._events.get()
             if isinstance(event, partial) and event.func == self._on_submit:
                 _abandon(*event.args)
+            elif isinstance(event, partial) and event.func == self._on_call:
+                event.args[1].set_exception(NoAnswerError(_SHUT_DOWN))
+        self._calls.fail_all(_SHUT_DOWN)
         for ticket in self._tickets.values():
             for build in ticket.builds:
                 _abandon(build)
@@ -131,6 +155,10 @@ class Client:
         self._used_at = self._clock.now()
         self._remote.open()
         self._remote.send(warm)
+
+    def _on_call(self, question: Question, answer: Future[Any]) -> None:
+        self._used_at = self._clock.now()
+        self._calls.send(question, answer)
 
     def _on_submit(self, build: Build) -> None:
         order = build.order
@@ -172,6 +200,7 @@ class Client:
             if ticket is not None and build in ticket.builds:
                 ticket.builds.remove(build)
                 build.cancel()
+                build.set_running_or_notify_cancel()
                 if not ticket.builds:
                     self._end(ticket, 0.0)
 
@@ -181,6 +210,8 @@ class Client:
         for notice in self._remote.accept(link, notices):
             if isinstance(notice, Lost):
                 self._on_lost(notice.cause)
+            elif isinstance(notice, Reply):
+                self._calls.on_reply(notice)
             elif not isinstance(notice, Status) and (ticket := self._tickets.get(notice.ticket)):
                 self._stalled_since, self._was_passed_over = self._clock.now(), False
                 ticket.is_started = isinstance(notice, Started)
@@ -193,6 +224,7 @@ class Client:
         if was_up := self._remote.status is not None:
             self._stalled_since = self._clock.now()
         self._remote.fail(cause)
+        self._calls.fail_all(cause)
         if was_up and self._tickets:
             counters.warn_once("no_cluster", f"lost the cluster, and will reconnect. The cause: {cause}")
         self._sent = 0
@@ -269,7 +301,7 @@ class Client:
             if self._idle_s() > _KEEP_BUILDERS_S:
                 self._was_passed_over = False
                 self._local.close_idle()
-            if self._idle_s() > _KEEP_SIDECAR_S:
+            if self._idle_s() > _KEEP_SIDECAR_S and not self._calls:
                 self._remote.close()  # A week of training should not keep a private instance alive.
             return
         self._send()
@@ -322,5 +354,5 @@ def _urgency(ticket: Ticket) -> Priority:
 
 def _abandon(build: Build) -> None:
     if not build.done():
-        closed = failures.without_fallback("raycompile was shut down during a compile")
+        closed = failures.without_fallback(_SHUT_DOWN)
         build.set_exception(BuildInProcessError("shut_down") if build.order.settings.fallback else closed)

@@ -1,4 +1,7 @@
-"""The compile actor: one CPU slot, and the builders that use it."""
+"""The actors. Each does its work in a child process, so that no job can harm it."""
+
+import os
+import subprocess
 
 import ray
 
@@ -11,6 +14,8 @@ _BUILDERS_KEPT = 2
 
 
 class CompileActor:
+    """One CPU slot, and the builders that use it."""
+
     def __init__(self) -> None:
         self._builders: dict[Toolchain, Builder] = {}
 
@@ -30,3 +35,31 @@ class CompileActor:
             self._builders.pop(next(iter(self._builders))).close()
         self._builders[toolchain] = builder
         return builder
+
+
+class TuningActor:
+    """One GPU. Without a name, it is the one that Ray has reserved for this actor."""
+
+    def __init__(self, gpu: str | None) -> None:
+        if gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        self._builder: Builder | None = None
+
+    def model(self) -> str:
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Makes CUDA number GPUs as nvidia-smi does.
+        query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=name", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True).strip()
+
+    def prepare(self, toolchain: Toolchain) -> Outcome | None:
+        return self._builder_for(toolchain).prepare()
+
+    def time(self, job: Job, timeout_s: float) -> Outcome:
+        return self._builder_for(job.toolchain).build(job, timeout_s)[0]
+
+    def _builder_for(self, toolchain: Toolchain) -> Builder:
+        if self._builder is None or self._builder.toolchain != toolchain:
+            if self._builder is not None:
+                self._builder.close()
+            self._builder = Builder(toolchain)
+        return self._builder

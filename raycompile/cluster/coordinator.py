@@ -5,14 +5,17 @@ import contextlib
 import os
 import traceback
 from collections import Counter
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from typing import Any
 
 import ray
 
 from raycompile.clock import AwakeClock
 from raycompile.cluster.fleet import Fleet
 from raycompile.cluster.queue import Need, Queue
-from raycompile.jobs.protocol import Ask, Cancel, Notice, Promote, Request, Status, Warm
+from raycompile.cluster.tuning import Tuning
+from raycompile.jobs.protocol import Ask, Call, Cancel, Notice, Promote, Reply, Request, Status, Warm
 from raycompile.jobs.toolchain import Toolchain
 
 _TICK_S = 0.2
@@ -43,7 +46,9 @@ class Coordinator:
         self._members: dict[str, _Member] = {}
         self._queue = Queue(self._notify)
         self._fleet = Fleet(self._queue, self._clock, self._wake_all)
-        self._fleet.set_nodes(ray.nodes())
+        self._tuning = Tuning(self._clock)
+        self._set_nodes(ray.nodes())
+        self._tasks: set[asyncio.Task[None]] = set()
         self._upkeep: asyncio.Future[tuple[None, None]] | None = None
 
     async def join(self, client: str, pool: str, node: str) -> None:
@@ -57,6 +62,7 @@ class Coordinator:
     async def leave(self, client: str) -> None:
         if self._members.pop(client, None):
             self._queue.drop_client(client)
+            self._spawn(self._tuning.drop_client(client))
             used = {
                 Need(member.pool, toolchain) for member in self._members.values() for toolchain in member.warm
             }
@@ -66,6 +72,7 @@ class Coordinator:
     async def send(self, client: str, requests: list[Request]) -> None:
         member = self._member(client)
         until = self._clock.now() + WARM_S
+        self._tuning.heard_from(client)
         for request in requests:
             match request:
                 case Warm(toolchain, max_workers):
@@ -79,6 +86,8 @@ class Coordinator:
                     self._queue.promote(client, ticket, priority)
                 case Cancel(ticket):
                     self._queue.cancel(client, ticket)
+                case Call():
+                    self._spawn(self._reply(client, member, request))
         self._fleet.dispatch()
 
     async def poll(self, client: str) -> list[Notice]:
@@ -89,6 +98,24 @@ class Coordinator:
         member.has_news.clear()
         notices, member.outbox = member.outbox, []
         return [*notices, self._status(member)]
+
+    async def _reply(self, client: str, member: _Member, call: Call) -> None:
+        try:
+            reply = Reply(
+                call.number, await self._tuning.answer(client, member.pool, member.node, call.question)
+            )
+        except Exception as error:  # The client then does without, and says why.
+            reply = Reply(call.number, error=f"{type(error).__name__}: {error}")
+        if client in self._members:
+            self._notify(client, reply)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(self._tasks.discard)
+
+    def _set_nodes(self, nodes: list[dict[str, Any]]) -> None:
+        self._fleet.set_nodes(nodes)
+        self._tuning.tuners.set_nodes(nodes)
 
     def _member(self, client: str) -> _Member:
         if client not in self._members:
@@ -132,6 +159,7 @@ class Coordinator:
                 if now - member.heard_at > _CLIENT_SILENT_S:
                     await self.leave(client)
             self._fleet.watch()
+            self._tuning.tuners.watch()
             self._scale()
             await asyncio.sleep(_TICK_S)
         # Otherwise every release that ever ran would leave an actor on the head node.
@@ -140,7 +168,7 @@ class Coordinator:
     async def _follow_nodes(self) -> None:
         while True:
             await asyncio.sleep(_NODES_EVERY_S)
-            self._fleet.set_nodes(await asyncio.to_thread(ray.nodes))
+            self._set_nodes(await asyncio.to_thread(ray.nodes))
 
 
 def _exit(upkeep: "asyncio.Future[tuple[None, None]]") -> None:

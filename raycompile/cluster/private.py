@@ -100,6 +100,7 @@ def _start_ray(folder: str, token: str) -> Any:
         HOME=folder,
         RAY_TMPDIR=folder,
         RAY_AUTH_TOKEN=token,
+        RAY_worker_niceness="0",  # At Ray's 15, a busy host would starve the coordinator.
         PYTHONPATH=os.pathsep.join(sys.path),
     )
     from ray._private.node import Node

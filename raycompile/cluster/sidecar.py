@@ -17,13 +17,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from multiprocessing import connection
+from pathlib import Path
 from typing import NoReturn
 
 from raycompile.cluster.connect import Connection
 from raycompile.cluster.discovery import NoClusterError
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
-from raycompile.jobs.protocol import Ask, Cancel, Finished, Lost, Notice, Request, Requeued
+from raycompile.jobs.protocol import Ask, Call, Cancel, Finished, Lost, Measure, Notice, Request, Requeued
+from raycompile.jobs.trial import Trial
 
 _FETCH_S = 15.0
 _GOODBYE_S = 1.0
@@ -83,6 +85,8 @@ class Sidecar:
                         self._asks[request.ticket] = request
                     elif isinstance(request, Cancel):
                         self._asks.pop(request.ticket, None)
+                    elif isinstance(request, Call) and isinstance(request.question, Measure):
+                        request = replace(request, question=_with_binary(request.question))
                     self._outbox.put(request)
         self._say_goodbye()
 
@@ -141,6 +145,17 @@ class Sidecar:
             )
         self._asks.pop(finished.ticket, None)
         self._tell([replace(finished, outcome=outcome, archive=None)])
+
+
+def _with_binary(measure: Measure) -> Measure:
+    """Read here, since every system call costs a thread of the busy driver a wait for the interpreter lock."""
+    trial = measure.job.build
+    assert isinstance(trial, Trial)
+    with contextlib.suppress(OSError):  # Without it, the tuning actor builds the kernel again.
+        if trial.entry:
+            files = [Path(trial.entry, trial.function[:150] + suffix) for suffix in (".cubin", ".json")]
+            trial = replace(trial, binary=archive.pack({file.name: file.read_bytes() for file in files}))
+    return replace(measure, job=replace(measure.job, build=trial))
 
 
 def _follow(parent: int) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from raycompile.client import failures
 from raycompile.inductor import hooks, options, scope
+from raycompile.inductor.collector import collecting_less
 from raycompile.inductor.hook import Hook, UnsupportedError
 from raycompile.report.counters import counters
 from raycompile.settings import Settings, resolve
@@ -50,7 +51,7 @@ class Backend:
                 return compile_fx_inner(*args, **kwargs)
 
         # A hit in AOTAutograd's cache loads kernels without calling inner_compile.
-        with contextlib.closing(session), scope.entered(session):
+        with contextlib.closing(session), scope.entered(session), collecting_less():
             return compile_fx(graph, example_inputs, inner_compile, config_patches=stock.config, **named)
 
     def reset(self) -> None:
@@ -99,9 +100,11 @@ def _tracing_starts(
 def _warm(stock: Any, settings: Settings) -> None:
     if hooks.unsupported() is None:
         from raycompile.inductor import graph_hooks
-        from raycompile.inductor.session import Session
+        from raycompile.inductor.session import WIDE_TUNING, Session
 
-        graph_hooks.warm(Session(settings, stock.config.get("compile_threads")), torch.cuda.is_initialized())
+        session = Session(settings, stock.config.get("compile_threads"))
+        will_tune = session.is_tuning_widely or any(map(stock.config.get, WIDE_TUNING))
+        graph_hooks.warm(session, torch.cuda.is_initialized(), will_tune)
 
 
 # Without this hook the cluster starts with the first graph, which is only later.

@@ -66,10 +66,23 @@ def _fetch(session: Session, builders: Sequence[Any]) -> str | None:
     return wait_for(session, build)
 
 
+def _thread_pool(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """C++ candidates are built on these threads, which do not inherit our scope."""
+    if (session := scope.current()) is None or session.is_serial:
+        return original(*args, **kwargs)
+    return original(session.settings.max_workers, initializer=_enter_tuning, initargs=(session,))
+
+
+def _enter_tuning(session: Session) -> None:
+    scope.enter_for_good(session)
+    is_tuning.set(True)
+
+
 _CODECACHE = "torch._inductor.codecache:"
 
 HOOKS = [
     Hook(_CODECACHE + "_precompile_header", ("header",), _precompile_header),
     Hook(_CODECACHE + "_worker_compile_cpp", ("lock_path", "cpp_builders"), _compile),
     Hook("torch._inductor.async_compile:AsyncCompile.submit", ("cls", "task"), _submit),
+    Hook("torch._inductor.select_algorithm:ThreadPoolExecutor", ("max_workers",), _thread_pool),
 ]

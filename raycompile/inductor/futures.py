@@ -85,7 +85,7 @@ def wait_for(session: Session, build: Build) -> str | None:
 class KernelFuture(Future[Any]):
     """All the builds of one kernel. Resolves as stock's pool does, to ``(kernel, microseconds)``."""
 
-    def __init__(self, session: Session, kernel: object, builds: Sequence[Build], configs: int = 1) -> None:
+    def __init__(self, session: Session, kernel: Any, builds: Sequence[Build], configs: int = 1) -> None:
         super().__init__()
         self._session = session
         self._kernel = kernel

@@ -11,6 +11,7 @@ from torch.utils._triton import has_triton_package
 
 from raycompile.errors import RaycompileError
 from raycompile.inductor import cpp_jobs, scope
+from raycompile.inductor.collector import collecting_less
 from raycompile.inductor.futures import KernelFuture, tuning_may_stop
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
@@ -18,15 +19,17 @@ from raycompile.inductor.session import Session
 log = logging.getLogger(__name__)
 
 
-def warm(session: Session, is_for_gpu: bool) -> None:
+def warm(session: Session, is_for_gpu: bool, will_tune: bool) -> None:
     """Have the cluster get workers ready. This is only a hint, so it never raises."""
     if session.is_serial or (is_for_gpu and not has_triton_package()):
         return
     try:
         if is_for_gpu:
-            from raycompile.inductor import triton_jobs
+            from raycompile.inductor import bench, triton_jobs
 
             session.warm(triton_jobs.toolchain())
+            if will_tune:
+                bench.warm(session.settings)
         else:
             session.warm(cpp_jobs.usual_toolchain())
     except Exception:
@@ -40,8 +43,10 @@ def _compile_graph(
     if (outer := scope.current()) is None:
         return original(gm, example_inputs, *args, **kwargs)
     session = Session(outer.settings)
-    warm(session, any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs))
-    with contextlib.closing(session), scope.entered(session), tuning_may_stop():
+    session.may_lend = True
+    is_for_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs)
+    warm(session, is_for_gpu, session.is_tuning_widely)
+    with contextlib.closing(session), scope.entered(session), tuning_may_stop(), collecting_less():
         return original(gm, example_inputs, *args, **kwargs)
 
 

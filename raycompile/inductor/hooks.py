@@ -23,9 +23,9 @@ def unsupported() -> str | None:
 def _install() -> str | None:
     if sys.platform != "linux":
         return "raycompile supports only Linux"
-    modules = ["graph_hooks", "cpp_hooks", "tuning_hooks"] + (
-        ["triton_hooks"] if has_triton_package() else []
-    )
+    modules = ["graph_hooks", "cpp_hooks"]
+    if has_triton_package():
+        modules += ["triton_hooks", "template_hooks", "fusion_hooks", "search_hooks"]
     try:
         hooks = [hook for name in modules for hook in importlib.import_module(f"{__package__}.{name}").HOOKS]
         steps = [hook.prepare() for hook in hooks]

@@ -1,14 +1,16 @@
 """One stretch of compiling: its settings, and its way to the client."""
 
+import contextlib
 import os
-from collections.abc import Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch._inductor import config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from raycompile.client import failures, registry
-from raycompile.client.ticket import Build, Order
+from raycompile.client.ticket import Build, Order, ticket_name
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import Priority, Warm
@@ -16,7 +18,12 @@ from raycompile.jobs.toolchain import Toolchain
 from raycompile.report.counters import counters
 from raycompile.settings import Settings
 
+if TYPE_CHECKING:
+    from raycompile.inductor.bench import Bench
+    from raycompile.inductor.template_hooks import Contest
+
 SERIAL = "compile_threads_is_1"
+WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
 
 
 def _serial_was_asked_for(threads: int | None) -> bool:
@@ -32,23 +39,40 @@ class Session:
         self.is_serial = not settings.force and _serial_was_asked_for(
             compile_threads or config.compile_threads
         )
-        self._builds: dict[tuple[str, str], Build] = {}
+        self._pending: set[Build] = set()
+        self._failed: dict[tuple[str, str], Build] = {}
+        self._benches: dict[int, Bench] = {}
 
-        self.candidates: dict[str, Future[object]] = {}
-        """The builds of template candidates, by the path of their module."""
+        self.may_lend = False
+        """Someone will close this session before the compiled function runs, so its GPU can be lent."""
+
+        self.contests: dict[tuple[str, str], list[Contest]] = {}
+        """The choices among template candidates, by Inductor's name and key for their inputs."""
+
+        self.seen_nodes: set[str] = set()
+        """What the scheduler's nodes look like that have been sent to be timed ahead."""
+
+    @property
+    def is_tuning_widely(self) -> bool:
+        """Otherwise there is too little to time for a second CUDA context to pay."""
+        return any(getattr(config, name) for name in WIDE_TUNING)
 
     def warm(self, toolchain: Toolchain) -> None:
         registry.client_for(self.settings.address).warm(Warm(toolchain, self.settings.max_workers))
 
     def submit(self, job: Job, destination: Destination, priority: Priority, is_candidate: bool) -> Build:
         """A job that has failed is not tried again: Inductor asks for most builds twice."""
-        name = job.key, destination.folder
-        build = self._builds.get(name)
-        if build is None or build.cancelled() or (build.done() and build.exception() is None):
+        if (build := self._failed.get((job.key, destination.folder))) is None:
             folder = os.path.join(cache_dir(), "raycompile-failures")
             order = Order(job, destination, self.settings, priority, is_candidate, folder)
-            build = self._builds[name] = registry.client_for(self.settings.address).submit(order)
+            self._pending.add(build := registry.client_for(self.settings.address).submit(order))
+            build.add_done_callback(self._on_built)
         return build
+
+    def _on_built(self, build: Any) -> None:
+        self._pending.discard(build)
+        if not build.cancelled() and build.exception() is not None:
+            self._failed[ticket_name(build.order)] = build
 
     def hurry(self, builds: Iterable[Build]) -> None:
         if pending := [build for build in builds if not build.done()]:
@@ -56,8 +80,6 @@ class Session:
 
     def cancel(self, builds: Iterable[Build]) -> None:
         if pending := [build for build in builds if not build.done()]:
-            for build in pending:
-                self._builds.pop((build.order.job.key, build.order.destination.folder), None)
             registry.client_for(self.settings.address).cancel(pending)
 
     def keep_here(self, reason: str, cause: str) -> None:
@@ -66,8 +88,34 @@ class Session:
             raise failures.without_fallback(f"The cluster cannot be used: {cause}")
         counters.warn_once(reason, f"building on this machine, because {cause}")
 
+    def bench(self, index: int | None) -> "Bench | None":
+        """The way to tuning actors for the GPU with this index."""
+        if not self.may_lend or self.is_serial or torch.version.hip:
+            return None
+        from raycompile.inductor.bench import Bench
+
+        index = torch.cuda.current_device() if index is None else index
+        if index not in self._benches:
+            self._benches[index] = Bench(self.settings, index)
+        return self._benches[index]
+
+    @contextlib.contextmanager
+    def gpu_held(self) -> Iterator[None]:
+        """No actor borrows this process's GPUs meanwhile."""
+        with contextlib.ExitStack() as stack:
+            for bench in list(self._benches.values()):
+                stack.enter_context(bench.held())
+            yield
+
+    def finish_decisions(self) -> None:
+        for bench in self._benches.values():
+            bench.finish_decisions()
+
     def close(self) -> None:
-        """Drop what is still on its way: nothing will wait for it. The session can be used again."""
-        self.cancel(list(self._builds.values()))
-        self._builds.clear()
-        self.candidates.clear()
+        """Drop what is still on its way, and take the GPU back. The session can be used again."""
+        self.may_lend = False
+        while self._benches:
+            self._benches.popitem()[1].close()
+        self.cancel(list(self._pending))
+        self._failed.clear()
+        self.contests.clear()

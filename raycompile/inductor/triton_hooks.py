@@ -4,42 +4,28 @@ Inductor's own code picks each kernel's configs and loads the binaries. We only 
 ``triton.compile`` finds every build in Triton's cache.
 """
 
-import contextlib
 import functools
-import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from raycompile.client.ticket import Build
-from raycompile.inductor import scope, triton_jobs
+from raycompile.inductor import scope, triton_builds, triton_jobs
 from raycompile.inductor.futures import KernelFuture, is_tuning, wait_for
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import SERIAL, Session
+from raycompile.inductor.triton_builds import before_compile, capture, holding
 from raycompile.inductor.triton_jobs import Call
 from raycompile.jobs.protocol import Priority
 from raycompile.report.counters import counters
 
-log = logging.getLogger(__name__)
-
 # Run-time tuning happens outside any scope. A mark on the kernel itself would end up in Inductor's caches.
 _owners: "weakref.WeakKeyDictionary[Any, Session]" = weakref.WeakKeyDictionary()
 
-_before_compile: ContextVar[Callable[[Call], None] | None] = ContextVar(
-    "raycompile_before_compile", default=None
-)
 _pool: ContextVar["_Pool | None"] = ContextVar("raycompile_pool", default=None)
-
-
-class _Captured(BaseException):
-    """Not an Exception, which Inductor would log as a failed build."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
 
 
 def owner(kernel: Any) -> Session | None:
@@ -48,45 +34,15 @@ def owner(kernel: Any) -> Session | None:
     return session or _owners.get(kernel)
 
 
-@contextlib.contextmanager
-def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def _capture(call: Call) -> None:
-    raise _Captured(call)
-
-
-def submit(session: Session, kernel: Any, configs: Iterable[Any], priority: Priority) -> list[Build]:
-    """Start the builds that ``kernel`` lacks for these configs. Errors show when it is loaded."""
-    if (
-        session.is_serial
-        or kernel.device_props.type not in triton_jobs.BACKENDS
-        or triton_jobs.is_being_debugged()
-    ):
-        return []
-    triton_jobs.choose_tools()
-    builds = []
-    for config in configs:
-        try:
-            try:
-                with _holding(_before_compile, _capture):
-                    kernel._precompile_config(config)
-            except _Captured as captured:
-                if not (call := captured.call).is_cached():
-                    builds.append(session.submit(call.job(), call.destination(), priority, is_tuning.get()))
-        except Exception:
-            log.debug("cannot make a job of %s", config, exc_info=True)
-    return builds
-
-
 def submit_kernel(session: Session, kernel: Any) -> KernelFuture:
     configs = kernel.configs or ()
-    return KernelFuture(session, kernel, submit(session, kernel, configs, Priority.NEEDED), len(configs))
+    builds = triton_builds.start_all(session, kernel, configs, Priority.NEEDED)
+    return KernelFuture(session, kernel, builds, len(configs))
+
+
+submitter: ContextVar[Callable[[Session, Any], KernelFuture]] = ContextVar(
+    "raycompile_submitter", default=submit_kernel
+)
 
 
 def _fetch(session: Session, call: Call) -> None:
@@ -127,17 +83,17 @@ class _Pool:
             failed.set_exception(error)
             return failed
         if isinstance(kernel, CachingAutotuner) and kernel.device_props.type in triton_jobs.BACKENDS:
-            return submit_kernel(self._session, kernel)
+            return submitter.get()(self._session, kernel)
         self._session.keep_here("other_device", "raycompile builds Triton kernels only for CUDA and ROCm")
         counters.add_local("other_device")
-        with _holding(_pool, None):
+        with holding(_pool, None):
             return self.stock().submit(work, load_kernel, *args)  # type: ignore[no-any-return]
 
 
 def _async_triton(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stock keeps the books and makes the LambdaFuture, around the future that it gets from its pool."""
     session = scope.current()
-    with _holding(_pool, session and _Pool(session)):
+    with holding(_pool, session and _Pool(session)):
         return original(*args, **kwargs)
 
 
@@ -158,7 +114,7 @@ def _precompile_configs(original: Callable[[Any], None], kernel: Any) -> None:
     """Every kernel passes through here as it is loaded. It builds the configs one after another."""
     session = owner(kernel)
     if session is not None and not kernel.compile_results and len(kernel.configs or ()) > 1:
-        submit(session, kernel, kernel.configs, Priority.AWAITED)
+        triton_builds.start_all(session, kernel, kernel.configs, Priority.AWAITED)
     original(kernel)
 
 
@@ -167,19 +123,19 @@ def _precompile_config(original: Callable[..., Any], kernel: Any, *args: Any, **
     session = owner(kernel)
     if (
         session is None
-        or _before_compile.get() is _capture
+        or before_compile.get() is capture
         or kernel.device_props.type not in triton_jobs.BACKENDS
     ):
         return original(kernel, *args, **kwargs)
     triton_jobs.choose_tools()
-    with _holding(_before_compile, functools.partial(_fetch, session)):
+    with holding(before_compile, functools.partial(_fetch, session)):
         return original(kernel, *args, **kwargs)
 
 
 def _triton_compile(
     original: Callable[..., Any], src: Any, target: Any = None, options: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    if (before := _before_compile.get()) is not None:
+    if (before := before_compile.get()) is not None:
         before(Call(src, target, options or {}))
     return original(src, target, options, *args, **kwargs)
 

@@ -83,12 +83,12 @@ class Call:
     options: Mapping[str, Any]
 
     @functools.cached_property
-    def _hash(self) -> str:
+    def hash(self) -> str:
         return triton_hash(self.source, self.target, self.options)
 
     @functools.cached_property
     def _manager(self) -> Any:
-        return cache.get_cache_manager(self._hash)
+        return cache.get_cache_manager(self.hash)
 
     @property
     def _group(self) -> str:
@@ -98,12 +98,12 @@ class Call:
         return self._group in (self._manager.get_group(self._group) or {})
 
     def destination(self) -> Destination:
-        folder = os.path.abspath(os.path.join(knobs.cache.dir, cache._base32(self._hash)))
+        folder = os.path.abspath(os.path.join(knobs.cache.dir, cache._base32(self.hash)))
         return Destination(folder, triton_index=f"__grp__{self._group}")
 
     def adopt(self) -> None:
         """Hand installed files to a cache manager of the user's own, which looks elsewhere."""
-        files = cache.FileCacheManager(cache._base32(self._hash)).get_group(self._group) or {}
+        files = cache.FileCacheManager(cache._base32(self.hash)).get_group(self._group) or {}
         group = {name: self._manager.put(Path(path).read_bytes(), name) for name, path in files.items()}
         if group:
             self._manager.put_group(self._group, group)
@@ -123,7 +123,7 @@ class Call:
             arguments=cloudpickle.dumps(
                 (source.signature, source.constants, source.attrs, self.target, options)
             ),
-            hash=self._hash,
+            hash=self.hash,
         )
         tools = toolchain()
-        return Job(tools.key(self._hash), source.name, tools, build)
+        return Job(tools.key(self.hash), source.name, tools, build)

@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from raycompile.jobs.toolchain import Toolchain
+from raycompile.jobs.trial import Timing, Trial
 
 MAX_JOB_BYTES = 16 * 2**20
 """The largest source that is sent to the cluster. Kernels are tens of kilobytes; wrappers a few megabytes."""
@@ -61,7 +62,7 @@ class Job:
 
     name: str
     toolchain: Toolchain
-    build: TritonBuild | CppBuild
+    build: TritonBuild | CppBuild | Trial
 
     @property
     def size(self) -> int:
@@ -70,6 +71,7 @@ class Job:
 
 class Verdict(enum.Enum):
     BUILT = "built"
+    """Or timed."""
 
     REJECTED = "rejected"
     """The compiler found fault with the kernel."""
@@ -98,3 +100,5 @@ class Outcome:
 
     error_type: str = ""
     """The name of the exception's class. The exception itself often would not unpickle."""
+
+    timing: Timing | None = None

@@ -58,7 +58,7 @@ class Places:
 @dataclass(frozen=True)
 class Toolchain:
     kind: str
-    """``triton`` or ``cpp``."""
+    """``triton``, ``cpp`` or ``tuning``."""
 
     facts: tuple[tuple[str, str], ...]
     """The answers that the asker's machine gave to ``_probe``. A worker must give the same."""

@@ -31,6 +31,15 @@ class Stats:
     benchmarked_remote: int = 0
     """Tuning candidates timed by an actor."""
 
+    benchmarked_local: int = 0
+    """Tuning candidates timed in this process."""
+
+    decisions_made: int = 0
+    """Tuning decisions that were timed for this process, by an actor or in it."""
+
+    decisions_joined: int = 0
+    """Tuning decisions whose result was taken from another process, or from an earlier compile."""
+
     graph_cache_hits: int = 0
     """Whole graphs served by the cluster's store."""
 
@@ -58,9 +67,9 @@ class Counters:
         self._slowest: list[tuple[float, str]] = []
         self._warned: set[str] = set()
 
-    def add(self, counter: str) -> None:
+    def add(self, counter: str, count: int = 1) -> None:
         with self._lock:
-            self._counts[counter] += 1
+            self._counts[counter] += count
 
     def add_reason(self, reason: str) -> None:
         with self._lock:

@@ -5,7 +5,6 @@ Compile actors own builders, and so does a client that falls back to its own mac
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import tempfile
@@ -14,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.toolchain import MismatchError, Toolchain
-from raycompile.processes import Guard, Helper, tail
+from raycompile.processes import Guard, Helper, describe_exit, tail
 from raycompile.workers.serve import Setup, build_environment
 
 _START_TIMEOUT_S = 300.0
@@ -60,7 +59,7 @@ class _Child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._helper.process.wait(2)  # Let it die of its own cause.
             self.guard.close()
-            how = _describe_exit(self._helper.process.wait())
+            how = describe_exit(self._helper.process.wait())
             raise BuilderError(Verdict.CRASHED, f"{how}\n{tail(self._helper.output)}".strip()) from None
 
     def has_exited(self) -> bool:
@@ -70,13 +69,6 @@ class _Child:
     def close(self) -> None:
         self.guard.close()
         self._helper.close()
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"It exited with status {code}."
-    cause = ", which often means that the machine ran out of memory" if -code == signal.SIGKILL else ""
-    return f"It was ended by signal {-code} ({signal.strsignal(-code)}){cause}."
 
 
 class Builder:

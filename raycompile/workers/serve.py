@@ -15,10 +15,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from raycompile.jobs import archive, environment
-from raycompile.jobs.job import Job, Outcome, TritonBuild, Verdict
+from raycompile.jobs.job import CppBuild, Job, Outcome, TritonBuild, Verdict
 from raycompile.jobs.toolchain import Places, Toolchain
+from raycompile.jobs.trial import Trial
 from raycompile.workers import cpp_build, triton_build
 from raycompile.workers.rejection import RejectedError
+from raycompile.workers.timing_host import TimingHost
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,18 @@ class Workshop:
         os.mkdir(setup.scratch, 0o700)
         # Compilers leave temporary files when they are killed.
         os.environ["TMPDIR"] = tempfile.tempdir = setup.scratch
+        # Another Triton or torch than this process's own is on the path only where it is the asker's.
+        for package in (setup.places.triton, setup.places.torch):
+            if package not in (Places.here().triton, Places.here().torch):
+                sys.path.insert(0, os.path.dirname(package))
+        self._timing_host = TimingHost(setup.scratch) if setup.kind == "tuning" else None
         if setup.kind == "triton":
             triton_build.set_up(setup.places, setup.with_torch)
 
     def do(self, job: Job) -> tuple[Outcome, bytes]:
+        if isinstance(job.build, Trial):
+            assert self._timing_host is not None
+            return self._timing_host.do(job.build), b""
         start = time.monotonic()
         verdict, detail, error_type, packed = Verdict.BUILT, "", "", b""
         try:
@@ -64,6 +74,7 @@ class Workshop:
         try:
             if isinstance(job.build, TritonBuild):
                 return triton_build.build(job.build, folder)
+            assert isinstance(job.build, CppBuild)
             return cpp_build.build(job.build, job.toolchain, self._setup.places, folder, self._lasting_temp)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -79,8 +90,11 @@ def main(fd: int) -> None:
     # The owner tells a crash by the end of the connection, so a compiler must not hold it open.
     os.set_inheritable(fd, False)
     owner = Connection(fd)
+    os.register_at_fork(after_in_child=owner.close)
     with contextlib.suppress(EOFError):
-        workshop = Workshop(owner.recv())
+        workshop = Workshop(setup := owner.recv())
+        if setup.kind != "tuning":
+            os.nice(5)  # A driver or a timer on the same cores is the critical path.
         owner.send(None)
         while True:
             outcome, packed = workshop.do(owner.recv())

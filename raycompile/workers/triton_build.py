@@ -18,9 +18,6 @@ from raycompile.workers.rejection import RejectedError
 
 
 def set_up(places: Places, with_torch: bool) -> None:
-    for package in (places.triton, places.torch):
-        if package not in (Places.here().triton, Places.here().torch):
-            sys.path.insert(0, os.path.dirname(package))
     from triton.runtime.cache import triton_key
 
     triton_key()  # Reads all of libtriton, which is better done before the first job.

@@ -45,9 +45,11 @@ def test_work_in_flight_is_sent_again(shop, new_cluster, warnings_given, victim,
 
 def test_without_the_head_work_is_done_here_until_it_is_back(shop, new_cluster, warnings_given):
     shop.address = (cluster := new_cluster(2)).address
+    together = f"until [ $(wc -l <{shop.folder}/runs) = 2 ]; do sleep 0.1; done"
+    assert list(map(answer, [shop.submit(8, together), shop.submit(9, together)])) == [8, 9]
     fault = f"{on_nodes(HANG)}; {shop.at_gate}"
     builds = [shop.submit(number, fault, fallback=True, worker_wait_s=60) for number in range(2)]
-    eventually(lambda: len(shop.runs()) == 2)
+    eventually(lambda: len(shop.runs()) == 4)
     cluster.head.kill()
     eventually(lambda: sum(run.node == "here" for run in shop.runs()) == min(2, CORES))  # Side by side.
     shop.open_gate()

@@ -79,7 +79,7 @@ def test_saved_artifacts_carry_statically_launched_kernels(empty_caches):
     assert_all_built_by_actors(2)
     artifacts, _ = torch.compiler.save_cache_artifacts()
 
-    empty_caches()
+    empty_caches(on_the_cluster_too=False)
     torch_counters.clear()
     torch.compiler.load_cache_artifacts(artifacts)
     assert_close(torch.compile(kernels.two_kernels, backend="raycompile")(x, y), kernels.two_kernels(x, y))

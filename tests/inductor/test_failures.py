@@ -55,8 +55,8 @@ def test_a_needed_kernel_that_hangs_is_an_error(fake_h100, faulty_ptxas):
 
 def test_a_candidate_that_hangs_is_skipped(fake_h100, faulty_ptxas, warnings_given):
     faulty_ptxas(r"reqntid 64", HANG)
-    timed = tune_only({"raycompile.compile_timeout_s": 8})
-    assert 0 < raycompile.stats().timeouts == 3 - len(timed) < 3
+    tune_only({"raycompile.compile_timeout_s": 8})
+    assert 0 < raycompile.stats().timeouts == 4 - raycompile.stats().benchmarked_remote < 3
     assert all("skipping a tuning candidate" in warning for warning in warnings_given())
     assert warnings_given()
 

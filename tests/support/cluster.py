@@ -123,6 +123,9 @@ class LocalCluster:
             name: value for name, value in os.environ.items() if not name.startswith(("RAY", "XDG_"))
         }
         self._env = {**inherited, **self.client_env, "HOME": str(self.folder), **(env or {})}
+        if not shutil.which("nvidia-smi"):
+            site = Path(__file__).with_name("site")
+            self._env |= {name: f"{site}:{self._env.get(name, site)}" for name in ("PATH", "PYTHONPATH")}
         self._head_options = [f"--num-cpus={cpus}", *head_options]
         self.nodes = []
         try:

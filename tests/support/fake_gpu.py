@@ -12,6 +12,7 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.device_interface import CudaInterface
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tests.support import fake_timing
 from tests.support.kernels import matmul_relu
 
 H100 = SimpleNamespace(
@@ -35,6 +36,11 @@ H100 = SimpleNamespace(
 )
 
 
+def _properties(device=0):
+    index = device if isinstance(device, int) else torch.device(device or "cuda").index
+    return SimpleNamespace(**vars(H100), uuid=index or 0)
+
+
 def _forget_what_torch_knows():
     from torch._inductor import codecache, utils
     from torch._inductor.runtime.hints import DeviceProperties
@@ -50,7 +56,6 @@ def install(monkeypatch):
     """Returns what to call after `monkeypatch` is undone."""
     import triton
     from torch._inductor.runtime import triton_helpers
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
     from triton.backends.compiler import GPUTarget
 
     driver = SimpleNamespace(
@@ -67,7 +72,7 @@ def install(monkeypatch):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
-    monkeypatch.setattr(CachingAutotuner, "_make_launchers", lambda kernel: None)
+    fake_timing.install(monkeypatch)
     return install_device(monkeypatch)
 
 
@@ -87,12 +92,16 @@ def install_device(monkeypatch):
         "set_device": None,
         "_lazy_init": None,
         "synchronize": None,
+        "mem_get_info": (70 * 2**30, 80 * 2**30),
+        "get_raw_stream": 0,
         "_exchange_device": 0,
         "_maybe_exchange_device": 0,
     }
     for name, answer in answers.items():
         stand_in = lambda *args, answer=answer, **kwargs: answer  # noqa: E731
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+        if name == "get_device_properties":
+            stand_in = _properties
+        monkeypatch.setattr(torch.cuda, name, stand_in, raising=False)
         for owner, method in itertools.product([CudaInterface, CudaInterface.Worker], [name, name[1:]]):
             if method in vars(owner):
                 monkeypatch.setattr(owner, method, staticmethod(stand_in))
@@ -121,16 +130,16 @@ def compile_only(
         torch.compile(function, backend=compile_and_discard, dynamic=dynamic)(*tensors)
 
 
-def tune_only(options):
-    """Tune a GEMM among three Triton candidates, with made-up timings. Returns those that were timed."""
+def tune_only(options, **how):
+    """Tune a GEMM among three Triton candidates, with made-up timings. Returns those timed here."""
     timed = []
 
-    def time_them(choices):
+    def time_them(choices, *args, **kwargs):
         timed.extend(choice for choice in choices if "Triton" in type(choice).__name__)
         return {choice: 1.0 if choice in timed else 2.0 for choice in choices}
 
     tuning = {"max_autotune_gemm": True, "benchmark_epilogue_fusion": False, "test_configs.max_mm_configs": 3}
-    target = "torch._inductor.select_algorithm.AlgorithmSelectorCache.make_benchmark_fn"
-    with mock.patch(target, return_value=time_them):
-        compile_only(matmul_relu, (64, 64), (64, 64), dtype=torch.float16, options=tuning | options)
+    target = "torch._inductor.select_algorithm.AlgorithmSelectorCache.benchmark_in_current_process"
+    with mock.patch(target, side_effect=time_them):
+        compile_only(matmul_relu, (64, 64), (64, 64), dtype=torch.float16, options=tuning | options, **how)
     return timed

@@ -16,9 +16,11 @@ def builder(shop):
         yield builder
 
 
-def test_a_child_that_has_grown_is_replaced(shop, builder):
-    for number, extra in enumerate(["", "", "//" + "x" * 100 * 2**20, ""]):
-        assert builder.build(shop.job(number, extra=extra), 120)[0].verdict is Verdict.BUILT
+def test_a_child_that_has_grown_is_replaced(shop, builder, monkeypatch):
+    for number in range(4):
+        if number == 2:
+            monkeypatch.setattr("raycompile.workers.builder._MAX_GROWTH_BYTES", -(2**30))
+        assert builder.build(shop.job(number), 120)[0].verdict is Verdict.BUILT
     first, second, third, fourth = (run.builder for run in shop.runs())
     assert first == second == third != fourth
 

@@ -1,0 +1,180 @@
+"""The coordinator's tuning actors: one for each GPU that is marked for tuning, or that a client lends."""
+
+import asyncio
+import itertools
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raycompile.clock import AwakeClock
+from raycompile.cluster.actor import TuningActor
+from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.protocol import Place, Seat
+from raycompile.jobs.toolchain import Toolchain
+from raycompile.jobs.trial import Method, Trial
+
+MARK = "raycompile_tuning_gpu"
+"""The Ray resource with which an operator says how many of a node's GPUs are for tuning."""
+
+_PLACEMENT_S = 10.0
+_START_S = 120.0
+_CHORE_S = 60.0
+_ANSWER_S = 15.0
+_IDLE_S = {True: 30.0, False: 120.0}  # A marked GPU is reserved meanwhile. A borrowed one is not used at all.
+_MAX_TRIES = {Verdict.CRASHED: 2, Verdict.LOST: 3}
+
+_RemoteActor = ray.remote(TuningActor)
+
+
+@dataclass(eq=False)
+class _Tuner:
+    name: str
+    gpu: str | None
+    """The borrowed GPU, or None for one that Ray reserves."""
+
+    options: dict[str, Any]
+    used_at: float
+    actor: Any = None
+    model: "asyncio.Future[str] | None" = None
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lenders: set[str] = field(default_factory=set)
+    prepared: Toolchain | None = None
+    unfit: set[Toolchain] = field(default_factory=set)
+
+    def start(self) -> Any:
+        if self.actor is None:
+            self.actor, self.prepared = _RemoteActor.options(**self.options).remote(self.gpu), None
+        return self.actor
+
+    def stop(self) -> None:
+        if self.actor is not None:
+            asyncio.get_running_loop().run_in_executor(None, ray.kill, self.actor)
+        self.actor = self.prepared = None
+
+
+class Tuners:
+    def __init__(self, clock: AwakeClock) -> None:
+        self._clock = clock
+        self._tuners: dict[str, _Tuner] = {}
+        self._marked = 0
+        self._turns = itertools.count()
+        self._chores: set[asyncio.Future[Any]] = set()
+
+    def set_nodes(self, nodes: list[dict[str, Any]]) -> None:
+        resources = [node["Resources"] for node in nodes if node["Alive"]]
+        self._marked = sum(int(min(node.get(MARK, 0), node.get("GPU", 0))) for node in resources)
+
+    def watch(self) -> None:
+        for tuner in list(self._tuners.values()):
+            if tuner.lenders or tuner.turn.locked():
+                tuner.used_at = self._clock.now()
+            elif self._clock.now() - tuner.used_at > _IDLE_S[tuner.gpu is None]:
+                self._tuners.pop(tuner.name).stop()
+
+    async def place(self, client: str, pool: str, node: str, place: Place) -> Seat | None:
+        """The actor for one decision. Marked GPUs of the asker's model take turns, or else its own is used."""
+        if marked := await self._marked_for(pool, place):
+            for tuner in marked:
+                self._get_ready(tuner, place)
+            return Seat(marked[next(self._turns) % len(marked)].name, is_borrowed=False)
+        if not node or not place.gpu.name:
+            return None
+        # It takes no share of the GPU from Ray: that would wait for ever on a trainer, or block a later one.
+        here = NodeAffinitySchedulingStrategy(node, soft=False)
+        tuner = self._tuner(f"{node} {place.gpu.name}", place.gpu.name, pool, scheduling_strategy=here)
+        if place.may_use_gpu:
+            tuner.lenders.add(client)
+        self._get_ready(tuner, place)
+        return Seat(tuner.name, is_borrowed=True)
+
+    async def measure(self, client: str, name: str, job: Job, timeout_s: float) -> Outcome:
+        tuner = self._tuners[name]
+        async with tuner.turn:
+            if tuner.gpu is not None and client not in tuner.lenders:
+                return Outcome(Verdict.LOST, "", detail="The GPU is no longer lent.")
+            failures: list[Verdict] = []
+            # A crash is the candidate's only if it happens twice: the process may have been killed.
+            while (outcome := await self._run(tuner, job, timeout_s)).verdict in _MAX_TRIES:
+                failures.append(outcome.verdict)
+                if failures.count(outcome.verdict) == _MAX_TRIES[outcome.verdict]:
+                    break
+            return outcome
+
+    async def reclaim(self, client: str) -> None:
+        """Returns once the memory is back, unless another rank on the same GPU still lends it."""
+        lent = [tuner for tuner in self._tuners.values() if client in tuner.lenders]
+        for tuner in lent:
+            tuner.lenders.remove(client)
+        for tuner in lent:
+            async with tuner.turn:
+                if not tuner.lenders and tuner.prepared is not None:
+                    await self._run(tuner, Job("", "rest", tuner.prepared, Trial(Method.REST)), _CHORE_S)
+
+    def _tuner(self, name: str, gpu: str | None, pool: str, **options: Any) -> _Tuner:
+        if name not in self._tuners:
+            options |= {"num_cpus": 0, "runtime_env": json.loads(pool)}
+            self._tuners[name] = _Tuner(name, gpu, options, self._clock.now())
+        self._tuners[name].used_at = self._clock.now()
+        return self._tuners[name]
+
+    async def _marked_for(self, pool: str, place: Place) -> list[_Tuner]:
+        reserve = {"num_gpus": 1, "resources": {MARK: 1}}
+        tuners = [self._tuner(f"marked {index}", None, pool, **reserve) for index in range(self._marked)]
+        for tuner in tuners:
+            if tuner.model is None:
+                tuner.model = asyncio.ensure_future(self._ask_model(tuner))
+        models = [await tuner.model for tuner in tuners if tuner.model]
+        return [
+            tuner
+            for tuner, model in zip(tuners, models, strict=True)
+            if model == place.gpu.model and place.toolchain not in tuner.unfit
+        ]
+
+    @staticmethod
+    async def _ask_model(tuner: _Tuner) -> str:
+        """Empty if the actor is not placed in time, as when someone else holds that GPU."""
+        model = await _ask(tuner, tuner.start().model.remote(), _PLACEMENT_S)
+        return model if isinstance(model, str) else ""
+
+    def _get_ready(self, tuner: _Tuner, place: Place) -> None:
+        async def get_ready() -> None:
+            async with tuner.turn:
+                if place.may_use_gpu and (tuner.gpu is None or tuner.lenders):
+                    await self._run(tuner, Job("", "wake", place.toolchain, Trial(Method.WAKE)), _CHORE_S)
+                else:
+                    await self._prepare(tuner, place.toolchain)
+
+        if not tuner.turn.locked() or tuner.prepared is None:
+            self._chores.add(chore := asyncio.ensure_future(get_ready()))
+            chore.add_done_callback(self._chores.discard)
+
+    async def _prepare(self, tuner: _Tuner, toolchain: Toolchain) -> Outcome | None:
+        """Have torch imported, which is not to count against a trial's time. Returns why not, if so."""
+        problem: Outcome | None = None
+        if tuner.prepared != toolchain:
+            problem = await _ask(tuner, tuner.start().prepare.remote(toolchain), _START_S)
+            tuner.prepared = None if problem else toolchain
+        if problem and problem.verdict is Verdict.UNFIT:
+            tuner.unfit.add(toolchain)
+        return problem
+
+    async def _run(self, tuner: _Tuner, job: Job, timeout_s: float) -> Outcome:
+        if problem := await self._prepare(tuner, job.toolchain):
+            return problem
+        outcome: Outcome = await _ask(tuner, tuner.actor.time.remote(job, timeout_s), timeout_s + _ANSWER_S)
+        if outcome.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT):
+            tuner.prepared = None  # It holds no GPU memory now, and may have to import torch again.
+        return outcome
+
+
+async def _ask(tuner: _Tuner, call: Any, timeout_s: float) -> Any:
+    """The actor's answer, or else an outcome that says it is lost."""
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(call.future()), timeout_s)
+    except (RayError, asyncio.TimeoutError) as error:
+        tuner.stop()
+        return Outcome(Verdict.LOST, "", detail=f"The tuning actor died or did not answer. {error}")

@@ -1,0 +1,56 @@
+"""The coordinator's answers to questions about tuning."""
+
+import asyncio
+import contextlib
+
+from raycompile.clock import AwakeClock
+from raycompile.cluster.decisions import Decisions
+from raycompile.cluster.tuners import Tuners
+from raycompile.jobs.protocol import Claim, Measure, Place, Publish, Question, Reclaim
+
+_RECHECK_S = 1.0
+
+
+class Tuning:
+    def __init__(self, clock: AwakeClock) -> None:
+        self.tuners = Tuners(clock)
+        self._clock = clock
+        self._decisions = Decisions()
+        self._clients: set[str] = set()
+        self._news: dict[str, asyncio.Event] = {}
+
+    def heard_from(self, client: str) -> None:
+        self._clients.add(client)
+        self._decisions.heard_from(client, self._clock.now())
+
+    async def drop_client(self, client: str) -> None:
+        self._clients.discard(client)
+        self._decisions.drop_client(client)
+        await self.tuners.reclaim(client)
+
+    async def answer(self, client: str, pool: str, node: str, question: Question) -> object:
+        match question:
+            case Claim(key):
+                return await self._claim(client, key)
+            case Publish(key, value, is_sound):
+                if news := self._news.pop(key, None):
+                    news.set()
+                return self._decisions.publish(key, client, value, is_sound, self._clock.now())
+            case Place():
+                return await self.tuners.place(client, pool, node, question)
+            case Measure(tuner, job, timeout_s):
+                return await self.tuners.measure(client, tuner, job, timeout_s)
+            case Reclaim():
+                await self.tuners.reclaim(client)
+        return None
+
+    async def _claim(self, client: str, key: str) -> str | None:
+        while client in self._clients:
+            now = self._clock.now()
+            if (value := self._decisions.result(key, now)) is not None:
+                return value
+            if self._decisions.claim(key, client, now):
+                break
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._news.setdefault(key, asyncio.Event()).wait(), _RECHECK_S)
+        return None

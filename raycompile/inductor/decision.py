@@ -1,0 +1,215 @@
+"""One tuning decision: claimed once across all ranks, and timed by an actor or else in this process.
+
+A result is JSON, so that any rank can use it.
+"""
+
+import contextlib
+import contextvars
+import json
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import torch
+
+from raycompile.client import registry
+from raycompile.client.calls import NoAnswerError
+from raycompile.client.ticket import Build, BuildInProcessError
+from raycompile.errors import CompileTimeoutError, RaycompileError
+from raycompile.inductor.bench import AbandonedError, Bench
+from raycompile.inductor.futures import StopTuning, inductor_error
+from raycompile.inductor.session import Session
+from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.protocol import Claim, Measure, Priority, Publish, Seat
+from raycompile.jobs.trial import Timing, Trial
+from raycompile.report.counters import counters
+from raycompile.workers.gpu_load import LoadWatch
+
+log = logging.getLogger(__name__)
+
+FAILED = Timing(math.inf)
+
+
+class TimeItHereError(Exception):
+    """No actor can time this decision. The text is for the user, if they should hear of it."""
+
+    def __init__(self, reason: str, cause: str = "") -> None:
+        super().__init__(cause)
+        self.reason = reason
+
+
+class Decision(Future[Any]):
+    """Runs ``work`` on a thread of its own, unless another rank does. Resolves to None if no actor could."""
+
+    def __init__(
+        self, session: Session, bench: Bench, key: str, name: str, work: Callable[["Decision"], Any]
+    ) -> None:
+        super().__init__()
+        self.key = key
+        self.is_awaited = False
+        self._session, self._bench, self._name, self._work = session, bench, name, work
+        self._builds: list[Build] = []
+        self._parts: list[Decision] = []
+        self._seat: Seat | None = None
+        self._is_sound = True
+
+        self.unsafe: set[object] = set()
+        """The candidates that crashed or hung. They are never to be run in this process."""
+
+    def start(self, builds: Iterable[Build] = (), parts: Iterable["Decision"] = ()) -> "Decision":
+        self._builds += builds
+        self._parts += parts
+        self._bench.decisions[self.key] = self
+        # Later versions of torch keep Inductor's options in context variables.
+        run = contextvars.copy_context().run
+        threading.Thread(target=run, args=[self._run], name="raycompile-decision", daemon=True).start()
+        return self
+
+    def hurry(self) -> None:
+        if not self.is_awaited and not self.done():
+            self.is_awaited = True
+            self._session.hurry(list(self._builds))
+            self._bench.wake_decisions()
+            for part in self._parts:
+                part.hurry()
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.hurry()
+        return super().result(timeout)
+
+    # What `work` uses.
+
+    @property
+    def priority(self) -> Priority:
+        return Priority.AWAITED if self.is_awaited else Priority.NEEDED
+
+    def wants(self, build: Build) -> None:
+        self._builds.append(build)
+        if self.is_awaited:
+            self._session.hurry([build])
+
+    def is_built(self, build: Build | None) -> bool:
+        """Wait for a candidate's build. A fault of the cluster never gives False."""
+        if self._bench.is_closed:
+            raise AbandonedError
+        if build is None or (error := build.exception()) is None:
+            return True
+        if isinstance(error, BuildInProcessError):
+            raise TimeItHereError(error.reason)
+        if isinstance(stop := inductor_error(build, error), StopTuning):
+            raise stop
+        log.debug("%s does not build: %s", build.order.job.name, error)
+        self._is_sound &= not isinstance(error, RaycompileError)
+        return False
+
+    def start_trial(self, trial: Trial, subject: object) -> Future[Outcome]:
+        bench = self._bench
+        assert self._seat is not None
+        trial = replace(trial, subject=cloudpickle.dumps(subject), conditions=bench.conditions)
+        measure = Measure(
+            self._seat.tuner, Job("", self._name, bench.place.toolchain, trial), bench.timeout_s
+        )
+        return bench.ask(measure, self._seat.tuner, self._seat.is_borrowed, self)
+
+    def timing(self, trial: Future[Outcome], candidate: object) -> Timing:
+        outcome = trial.result()
+        if outcome.verdict in (Verdict.UNABLE, Verdict.UNFIT, Verdict.LOST):
+            log.debug("%s could not be timed: %s", self._name, outcome.detail)
+            raise TimeItHereError("tuning_actor_failed", outcome.detail.strip().rpartition("\n")[2])
+        counters.add("benchmarked_remote")
+        if outcome.timing is not None:
+            self._is_sound &= not outcome.timing.was_disturbed
+            return outcome.timing
+        if outcome.verdict is Verdict.REJECTED:
+            log.debug("%s does not run as %s: %s", self._name, candidate, outcome.detail)
+            return FAILED
+        self.unsafe.add(candidate)
+        what = f"Timing {self._name} as {candidate} crashed on node {outcome.host}: {outcome.detail}"
+        if outcome.verdict is Verdict.TIMED_OUT:
+            counters.add("timeouts")
+            self._is_sound = False
+            limit = "the lower of compile_timeout_s and max_autotune_subproc_result_timeout_seconds"
+            what = (
+                f"Timing {self._name} as {candidate} took longer than {self._bench.timeout_s:g} s, {limit}."
+            )
+            if self._session.settings.on_timeout == "raise":
+                raise StopTuning(CompileTimeoutError(what))
+        counters.warn_once(f"{self.key} {candidate}", f"skipping a tuning candidate. {what}")
+        return FAILED
+
+    def _run(self) -> None:
+        try:
+            self.set_result(json.loads(self._decide()))
+        except (AbandonedError, CancelledError):
+            self.set_result(None)
+        except (TimeItHereError, NoAnswerError) as error:
+            reason = error.reason if isinstance(error, TimeItHereError) else "no_tuning_actor"
+            counters.add_reason(reason)
+            if isinstance(error, TimeItHereError) and str(error):
+                counters.warn_once(reason, f"timing {self._name} in this process, because {error}")
+            self.set_result(None)
+        except StopTuning as stop:
+            self.set_exception(stop)
+        except Exception as error:  # Inductor's own code is about to meet the same kernel, and knows best.
+            log.debug("cannot tune %s on an actor", self._name, exc_info=True)
+            counters.add_reason("tuning_actor_failed")
+            counters.warn_once(
+                "tuning_actor_failed", f"timing {self._name} in this process, because of {error!r}"
+            )
+            self.set_result(None)
+
+    def _decide(self) -> str:
+        client = self._bench.client
+        if (found := client.call(Claim(self.key)).result()) is not None:
+            counters.add("decisions_joined")
+            self._session.cancel(self._builds)
+            return str(found)
+        try:
+            self._seat = self._bench.ask(self._bench.place, "place", True, self).result()
+            if self._seat is None:
+                raise TimeItHereError("no_tuning_actor" if self._bench.place.gpu.name else "no_room_on_gpu")
+            value = json.dumps(self._work(self))
+        except BaseException:
+            client.call(Publish(self.key, None))
+            raise
+        return _publish(self._session, self.key, value, self._is_sound)
+
+
+def _publish(session: Session, key: str, value: str, is_sound: bool) -> str:
+    counters.add("decisions_made")
+    with contextlib.suppress(NoAnswerError):
+        value = registry.client_for(session.settings.address).call(Publish(key, value, is_sound)).result()
+    log.debug("decided %s: %s", key, value)
+    return value
+
+
+_load = LoadWatch()
+
+
+def decide_here(session: Session, key: str, index: int, measure: Callable[[], Any]) -> tuple[Any, bool]:
+    """Time it in this process, unless another rank does. Returns the result, and whether it was timed here."""
+    client = registry.client_for(session.settings.address)
+    is_shared = client.is_up  # A sidecar is not worth starting for this.
+    if is_shared:
+        torch.cuda.synchronize(index)  # A collective in flight must not hold up the ranks that wait for us.
+        with contextlib.suppress(NoAnswerError):
+            if (found := client.call(Claim(key)).result()) is not None:
+                counters.add("decisions_joined")
+                return json.loads(found), False
+    try:
+        with session.gpu_held(), torch.cuda.device(index):
+            value = json.dumps(measure())
+            is_sound = is_shared and not _load.is_shared()
+    except BaseException:
+        if is_shared:
+            client.call(Publish(key, None))
+        raise
+    if not is_shared:
+        counters.add("decisions_made")
+        return json.loads(value), True
+    return json.loads(_publish(session, key, value, is_sound)), True

@@ -1,0 +1,223 @@
+"""Hooks on the tuning of pointwise and reduction kernels, which stock does at each kernel's first launch.
+
+Where made-up inputs will do, a kernel is searched on a tuning actor from the moment that codegen emits it,
+beside all the others. The rest are timed at their first launch, with their builds started ahead.
+"""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.dependencies import MemoryDep
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from raycompile.inductor import bench, scope, search, triton_builds, triton_hooks
+from raycompile.inductor.decision import Decision, decide_here
+from raycompile.inductor.futures import KernelFuture, tuning, tuning_may_stop
+from raycompile.inductor.hook import Hook
+from raycompile.inductor.session import Session
+from raycompile.inductor.triton_builds import holding
+from raycompile.jobs.protocol import Priority
+from raycompile.report.counters import counters
+from raycompile.workers.timing import settle
+
+log = logging.getLogger(__name__)
+
+_MOST_GUESSES = 24
+
+_descending: ContextVar[Any] = ContextVar("raycompile_descending", default=None)
+
+
+class _Searched(KernelFuture):
+    """A kernel that is loaded with its winner alone. If the search gives none, it is loaded as any other."""
+
+    def __init__(self, session: Session, kernel: Any, decision: Decision) -> None:
+        Future.__init__(self)
+        self._session, self._kernel, self._decision = session, kernel, decision
+        self._loading: KernelFuture | None = None
+        self._is_awaited = False
+        self._started_at = time.monotonic_ns()
+        self._save: Callable[[], None] | None = None
+        _ = kernel.fn.cache_key  # Parses the source, on this thread.
+        decision.add_done_callback(self._on_decided)
+
+    def hurry(self) -> None:
+        self._is_awaited = True
+        (self._loading or self._decision).hurry()
+
+    def result(self, timeout: float | None = None) -> Any:
+        answer = super().result(timeout)
+        if self._save is not None:
+            self._save()  # On the compiling thread, where Inductor gathers its cache artifacts.
+        return answer
+
+    def _on_decided(self, decision: Future[Any]) -> None:
+        kernel = self._kernel
+        try:
+            if (description := Future.result(decision)) is not None:
+                winner = search.revive(description, kernel.configs[0])
+                if kernel.save_cache_hook:
+                    took_ns = time.monotonic_ns() - self._started_at
+                    self._save = partial(kernel.save_cache_hook, winner, took_ns, search.descends(kernel))
+                settle(kernel, winner)
+            self._loading = triton_hooks.submit_kernel(self._session, kernel)
+        except BaseException as error:
+            self.set_exception(error)
+            return
+        if self._is_awaited:
+            self._loading.hurry()
+        self._loading.add_done_callback(self._on_built)
+
+    def _on_built(self, loading: Future[Any]) -> None:
+        if error := loading.exception():
+            self.set_exception(error)
+        else:
+            self.set_result(Future.result(loading))
+
+
+def _random_inputs_will_do(generator: Any) -> bool:
+    """No address and no size depends on data."""
+    if type(generator) is not TritonKernel or any(map(free_unbacked_symbols, generator.numels.values())):
+        return False
+    accesses = [
+        dep for node in generator.features.scheduler_nodes() for dep in node.read_writes.reads_and_writes()
+    ]
+    return not any(
+        isinstance(dep, MemoryDep) and (dep.is_indirect() or free_unbacked_symbols(dep.index))
+        for dep in accesses
+    )
+
+
+def _define_kernel(
+    original: Callable[..., Any], backend: Any, src_code: str, node_schedule: Any, kernel: Any
+) -> Any:
+    """Codegen sends the kernel out within this call, while it still knows the kernel's inputs."""
+
+    def inputs() -> str:
+        return f"\n{kernel.imports_for_benchmark_kernel()}{kernel.codegen_kernel_benchmark(0).getvalue()}"
+
+    def submit(session: Session, loaded: Any) -> KernelFuture:
+        try:
+            if (
+                session.is_tuning_widely
+                and triton_builds.can_send(session, loaded)
+                and search.is_searchable(loaded)
+            ):
+                if _random_inputs_will_do(kernel) and (decision := search.start(session, loaded, inputs)):
+                    return _Searched(session, loaded, decision)
+                return _submit_with_guesses(session, loaded)
+        except Exception:  # It is then tuned at its first launch.
+            log.debug("cannot tune a kernel ahead", exc_info=True)
+        return triton_hooks.submit_kernel(session, loaded)
+
+    if scope.current() is None:
+        return original(backend, src_code, node_schedule, kernel)
+    with holding(triton_hooks.submitter, submit):
+        return original(backend, src_code, node_schedule, kernel)
+
+
+def _submit_with_guesses(session: Session, kernel: Any) -> KernelFuture:
+    future = triton_hooks.submit_kernel(session, kernel)
+    if search.descends(kernel):
+        guesses = (other for config in kernel.configs for other in search.neighbours(kernel, config))
+        with tuning():
+            triton_builds.start_all(
+                session, kernel, itertools.islice(guesses, _MOST_GUESSES), Priority.SPECULATIVE
+            )
+    return future
+
+
+def _session_for(kernel: Any) -> Session | None:
+    session = triton_hooks.owner(kernel)
+    return session if session and not session.is_serial and kernel.device_props.type == "cuda" else None
+
+
+def _key(kernel: Any, kind: str, configs: Any) -> str:
+    return bench.key(
+        bench.scope_of_results(kernel.device_props.index), kind, search.identity(kernel, configs)
+    )
+
+
+def _time_all_configs(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """A kernel's first launch takes the fastest of these."""
+    if (session := _session_for(kernel)) is None:
+        return original(kernel, *args, **kwargs)
+    launchers = list(kernel.launchers)
+
+    def measure() -> list[float]:
+        counters.add("benchmarked_local", len(launchers))
+        timings = original(kernel, *args, **kwargs)
+        return [timings[launcher] for launcher in launchers]
+
+    key = _key(kernel, "configs", [launcher.config for launcher in launchers])
+    timings, was_timed_here = decide_here(session, key, kernel.device_props.index, measure)
+    if not was_timed_here:
+        kernel.reset_to_zero_args(*args, **kwargs)
+    return dict(zip(launchers, timings, strict=True))
+
+
+def _coordinate_descent(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """This runs at a kernel's first launch, outside the compile of any graph."""
+    with tuning_may_stop(), tuning(), holding(_descending, kernel):
+        return original(kernel, *args, **kwargs)
+
+
+def _descend(
+    original: Callable[..., Any], tuner: Any, func: Any, baseline_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """``func`` builds one config and times it."""
+    kernel = _descending.get()
+    if kernel is None or (session := _session_for(kernel)) is None:
+        return original(tuner, func, baseline_config, *args, **kwargs)
+    looks_ahead = triton_builds.can_send(session, kernel)
+    ahead = search.Lookahead(session, kernel, lambda: Priority.AWAITED)
+
+    def time_one(config: Any) -> float:
+        counters.add("benchmarked_local")
+        ms: float = func(config)
+        if looks_ahead:
+            ahead.note(config, ms)
+        return ms
+
+    def measure() -> str:
+        try:
+            if looks_ahead:
+                ahead.move_to(baseline_config)
+                if (ms := tuner.lookup_in_cache(baseline_config)) is not None:
+                    ahead.note(baseline_config, ms)
+            return search.describe(original(tuner, time_one, baseline_config, *args, **kwargs))
+        finally:
+            ahead.keep_only()
+
+    winner, _ = decide_here(
+        session, _key(kernel, "descent", [baseline_config]), kernel.device_props.index, measure
+    )
+    return (
+        baseline_config
+        if winner == search.describe(baseline_config)
+        else search.revive(winner, baseline_config)
+    )
+
+
+_AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner."
+
+HOOKS = [
+    Hook(
+        "torch._inductor.codegen.triton:TritonScheduling.define_kernel",
+        ("self", "src_code", "node_schedule", "kernel"),
+        _define_kernel,
+    ),
+    Hook(_AUTOTUNER + "benchmark_all_configs", ("self",), _time_all_configs),
+    Hook(_AUTOTUNER + "_coordinate_descent_tuning", ("self",), _coordinate_descent),
+    Hook(
+        "torch._inductor.runtime.coordinate_descent_tuner:CoordescTuner.autotune",
+        ("self", "func", "baseline_config"),
+        _descend,
+    ),
+]

@@ -1,0 +1,37 @@
+"""Tells whether another process is using the GPU, which makes timings unfit to keep."""
+
+import itertools
+import time
+
+_SPINS = 8
+_SPIN_CYCLES = 600_000  # About a third of a millisecond.
+_FRESH_S = 0.5
+
+
+def is_shared() -> bool:
+    """A GPU serves processes in turns of a millisecond or more, so one of a few equal spins comes out long.
+
+    NVML's figures are averages over up to a second, and include our own work.
+    """
+    import torch
+
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_SPINS + 1)]
+    for event in events:
+        torch.cuda._sleep(_SPIN_CYCLES)
+        event.record()
+    events[-1].synchronize()
+    spans = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+    return bool(max(spans) > 2 * min(spans))
+
+
+class LoadWatch:
+    """Asks at most twice a second."""
+
+    def __init__(self) -> None:
+        self._asked_at = -_FRESH_S
+        self._is_shared = False
+
+    def is_shared(self) -> bool:
+        if time.monotonic() - self._asked_at > _FRESH_S:
+            self._is_shared, self._asked_at = is_shared(), time.monotonic()
+        return self._is_shared

@@ -1,0 +1,200 @@
+"""Tuning on real actors, with real codegen and builds. The GPU and its timings are simulated."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+import raycompile
+from raycompile.cluster.tuners import MARK
+from tests.support import kernels
+from tests.support.checks import assert_all_built_by_actors
+from tests.support.fake_gpu import compile_only, tune_only
+from tests.support.fake_timing import BEST, Stopwatch
+
+pytestmark = pytest.mark.usefixtures("fake_h100", "on_cluster")
+
+DESCEND = {"coordinate_descent_tuning": True}
+
+
+@pytest.fixture
+def stopwatch(cluster):
+    (stopwatch := Stopwatch(cluster.folder)).reset()
+    yield stopwatch
+    stopwatch.reset()
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The kernels of the graphs, as they are loaded."""
+    found = []
+    original = CachingAutotuner.precompile
+
+    def precompile(kernel, *args, **kwargs):
+        original(kernel, *args, **kwargs)
+        if "fused" in kernel.fn.__name__:
+            found.append(kernel)
+
+    monkeypatch.setattr(CachingAutotuner, "precompile", precompile)
+    return found
+
+
+def winner(kernel):
+    (launcher,) = kernel.launchers
+    return {"XBLOCK": launcher.config.kwargs["XBLOCK"], "num_warps": launcher.config.num_warps}
+
+
+@pytest.mark.parametrize("options", [{}, {"autotune_in_subproc": True, "autotune_multi_device": True}])
+def test_all_candidates_are_timed_on_the_askers_gpu_which_is_then_given_back(stopwatch, monkeypatch, options):
+    monkeypatch.setattr("torch._inductor.autotune_process.TuningProcessPool", None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-first,MIG-second")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
+    assert tune_only(options, device="cuda:1") == []
+    timings = stopwatch.timings()
+    assert sorted(timing.kernel for timing in timings) == ["aten", *["triton_mm"] * 3]
+    assert {(timing.gpu, timing.precision) for timing in timings} == {("MIG-second", "ieee")}
+    assert not any(psutil.pid_exists(timing.pid) for timing in timings)
+    stats = raycompile.stats()
+    assert (stats.benchmarked_remote, stats.benchmarked_local, stats.decisions_made) == (4, 0, 1)
+    assert_all_built_by_actors(4)
+
+
+def test_a_decision_is_made_once_whatever_the_gpus_index(stopwatch, empty_caches):
+    tune_only({})
+    empty_caches(on_the_cluster_too=False)
+    tune_only({}, device="cuda:1")
+    assert (len(stopwatch.timings()), raycompile.stats().decisions_joined) == (4, 1)
+
+    empty_caches(on_the_cluster_too=False)
+    tune_only({"force_disable_caches": True})
+    assert (len(stopwatch.timings()), raycompile.stats().decisions_joined) == (8, 0)
+
+
+def test_fusions_are_timed_by_the_actor(stopwatch, loaded):
+    assert tune_only({"benchmark_epilogue_fusion": True, **DESCEND}) == []
+    assert [kernel.fn.__name__.split("_")[1] for kernel in loaded] == ["tem"]
+    assert any(timing.kernel == "triton_" and "XBLOCK" not in timing.config for timing in stopwatch.timings())
+    assert raycompile.stats().benchmarked_local == 0
+    assert_all_built_by_actors(5)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("os.abort()", "crashed on node"), ("__import__('time').sleep(600)", "took longer than 5 s")],
+)
+def test_a_bad_candidate_costs_only_itself(stopwatch, warnings_given, loaded, fault, words):
+    stopwatch.set_fault(f"if config.get('num_warps') == 2: {fault}")
+    assert tune_only({"max_autotune_subproc_result_timeout_seconds": 5.0}) == []
+    assert warnings_given()
+    assert all("skipping a tuning candidate" in warning and words in warning for warning in warnings_given())
+    assert loaded[0].launchers[0].config.num_warps != 2
+    assert raycompile.stats().benchmarked_remote == 4
+
+
+@pytest.mark.parametrize("victim", ["os.getpid()", "__import__('psutil').Process().parent().ppid()"])
+def test_a_killed_tuning_actor_costs_no_candidate(stopwatch, warnings_given, tmp_path, victim):
+    once = tmp_path / "once"
+    stopwatch.set_fault(
+        f"if not os.path.exists('{once}'): os.mkdir('{once}'); os.kill({victim}, 9); os.read(os.pipe()[0], 1)"
+    )
+    assert tune_only({}) == []
+    assert (len(stopwatch.timings()), raycompile.stats().benchmarked_remote, warnings_given()) == (5, 4, [])
+
+
+def test_with_no_room_for_a_second_context_it_is_timed_here(stopwatch, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (2**28, 2**36))
+    assert len(tune_only({})) == 3
+    stats = raycompile.stats()
+    assert (stats.benchmarked_local, stats.fallback_reasons, stopwatch.timings()) == (
+        4,
+        {"no_room_on_gpu": 1},
+        [],
+    )
+
+
+def test_running_out_of_memory_is_no_verdict_on_a_candidate(stopwatch):
+    stopwatch.set_fault("if config.get('num_warps') == 2: raise torch.OutOfMemoryError('full')")
+    assert len(tune_only({})) == 3
+    assert raycompile.stats().fallback_reasons == {"tuning_actor_failed": 1}
+
+
+def test_kernels_are_searched_ahead_and_loaded_with_their_winner(stopwatch, loaded, built_here):
+    compile_only(kernels.two_kernels, (64, 512), (4096,), options=DESCEND)
+    assert list(map(winner, loaded)) == [BEST, BEST]
+    timed = len(stopwatch.timings())
+    for kernel in loaded:
+        kernel.run(stream=0)
+    stats = raycompile.stats()
+    assert (stats.benchmarked_remote, stats.benchmarked_local, built_here) == (timed, 0, [])
+
+
+def test_the_search_has_the_halved_reduction_block_that_stock_adds(stopwatch):
+    compile_only(lambda x: x.sum(-1), (8192, 4096), options={"max_autotune_pointwise": True})
+    tried = {(timing.config["XBLOCK"], timing.config["R0_BLOCK"]) for timing in stopwatch.timings()}
+    assert any((x, r // 2) in tried for x, r in tried if x == 1)
+
+
+def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch(
+    stopwatch, loaded, empty_caches
+):
+    def search():
+        compile_only(lambda x: x[x.long()], (4096,), options=DESCEND)
+        loaded[-1].run(stream=0)
+        assert winner(loaded[-1]) == BEST
+        return raycompile.stats()
+
+    first = search()
+    assert (stopwatch.timings(), first.compiled_local) == ([], 0)
+    assert first.benchmarked_local > 4
+    empty_caches(on_the_cluster_too=False)
+    second = search()
+    assert (second.benchmarked_local, second.decisions_joined) == (0, first.decisions_made)
+
+
+def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):
+    """The GPUs are Ray's logical resources."""
+    cluster = new_cluster(2)
+    marked = cluster.add_node(0, num_gpus=2, resources={MARK: 2})
+    cluster.add_node(0, num_gpus=1, resources={MARK: 1}, env={"TEST_GPU_MODEL": "NVIDIA A10"})
+    cluster.add_node(0, num_gpus=1)
+    (stopwatch := Stopwatch(cluster.folder)).reset()
+    raycompile.configure(address=cluster.address)
+    compile_only(kernels.two_kernels, (64, 512), (4096,), options=DESCEND)
+    places = {(timing.kernel, timing.node, timing.gpu) for timing in stopwatch.timings()}
+    assert sorted(place[1:] for place in places) == [(marked.name, "0"), (marked.name, "1")]
+
+
+def test_a_rank_that_is_parked_in_a_collective_is_not_waited_for(cluster, stopwatch, tmp_path):
+    """Rank 0 claims the decision, and then stops in a barrier that rank 1 reaches only after compiling."""
+    script = f"""
+import os, sys, pytest, torch, raycompile
+from torch import distributed
+from raycompile.inductor import template_hooks
+from tests.support import fake_gpu
+rank = int(sys.argv[1])
+os.environ["TORCHINDUCTOR_CACHE_DIR"] += str(rank)
+distributed.init_process_group("gloo", init_method="file://{tmp_path}/ranks", rank=rank, world_size=2)
+fake_gpu.install(pytest.MonkeyPatch())
+raycompile.configure(address={cluster.address!r}, fallback=False)
+if rank == 0:
+    time_all = template_hooks._time_all
+    template_hooks._time_all = lambda *args: (distributed.barrier(), distributed.barrier(), time_all(*args))[2]
+    fake_gpu.tune_only({{}})
+else:
+    distributed.barrier()
+    fake_gpu.tune_only({{}}, device="cuda:1")
+    assert raycompile.stats().benchmarked_remote == 4
+    distributed.barrier()
+"""
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([sys.executable, "-c", script, rank], env=env) for rank in "01"]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert stopwatch.timings()[0].gpu == "GPU-1"
