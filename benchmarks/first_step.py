@@ -1,6 +1,7 @@
 """One measurement, printed as JSON: `python -m benchmarks.first_step WORKLOAD BACKEND`."""
 
 import dataclasses
+import hashlib
 import json
 import statistics
 import sys
@@ -8,6 +9,8 @@ import time
 
 import torch
 from torch._dynamo.utils import compilation_time_metrics
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import raycompile
 from benchmarks.workloads import WORKLOADS
@@ -40,6 +43,19 @@ def _step_ms(step, device):
     return statistics.median(times) * 1000
 
 
+def _winners():
+    """A digest of the graphs' Triton kernels, each with the config that it runs in."""
+    kernels = [
+        kernel
+        for module in PyCodeCache.modules
+        if hasattr(module, "async_compile") or hasattr(module, "Runner")
+        for kernel in vars(module).values()
+        if isinstance(kernel, CachingAutotuner)
+    ]
+    chosen = {(kernel.fn.src.partition("(")[2], str(kernel.launchers[0].config)) for kernel in kernels}
+    return f"{len(chosen)} kernels, {hashlib.sha256(repr(sorted(chosen)).encode()).hexdigest()[:12]}"
+
+
 def measure(name, backend):
     workload = WORKLOADS[name]
     model, inputs = workload.build()
@@ -49,11 +65,11 @@ def measure(name, backend):
     seconds = time.perf_counter() - start
 
     stats = raycompile.stats()
-    results = [result.detach().clone() for result in results]
-    references = workload.step(model, inputs)
     phases = {
         phase: round(sum(times), 2) for phase, times in compilation_time_metrics.items() if sum(times) > 0.3
     }
+    results = [result.detach().clone() for result in results]
+    references = workload.step(model, inputs)
     return {
         "seconds": seconds,
         "logits_error": _relative_error(results[:1], references[:1]),
@@ -62,6 +78,7 @@ def measure(name, backend):
         "parameters": sum(weight.numel() for weight in model.parameters()),
         "stats": {**dataclasses.asdict(stats), "slowest": stats.slowest[:3]},
         "phases": phases,
+        "winners": _winners(),
     }
 
 

@@ -89,7 +89,7 @@ def empty_caches(tmp_path_factory, monkeypatch):
     def empty(on_the_cluster_too=True):
         if on_the_cluster_too:
             monkeypatch.setenv("TORCH_COMPILE_CACHE_KEY_TAG", tag := secrets.token_hex(8))
-            monkeypatch.setattr(torch.compiler.config, "cache_key_tag", tag)
+            torch.compiler.config.cache_key_tag = tag
         folder = tmp_path_factory.mktemp("caches")
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))
         monkeypatch.setenv("TRITON_CACHE_DIR", str(folder / "triton"))

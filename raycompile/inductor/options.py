@@ -29,7 +29,7 @@ def _apply(stock: Any, name: str, value: object) -> None:
     try:
         stock.apply_options({name: value})
     except RuntimeError as error:
-        known = list(config._config)
+        known = list(config.get_config_copy())
         if name.replace("-", "_") in known:
             raise SettingError(f"Bad value {value!r} for option {name!r}. {error}") from None
         raise SettingError(f"Unknown option {name!r}. {suggestion(name, [*known, *OPTION_NAMES])}") from None

@@ -26,6 +26,7 @@ _SEARCHED = (HeuristicType.POINTWISE, HeuristicType.REDUCTION, HeuristicType.PER
 _GPU_INDEX = re.compile(
     r"(type='cuda', index=|device='cuda:|_DeviceGuard\(|set_device\(|raw_stream\(|stream(?=\d))\d+"
 )
+_INDEX_VARIABLE = re.compile(r"\b([xyz]|r\d_)\d+\b")
 
 
 def for_gpu_0(source: str) -> str:
@@ -49,13 +50,18 @@ def revive(description: str, like: Any) -> Any:
 
 
 def identity(kernel: Any, configs: Iterable[Any]) -> tuple[object, ...]:
-    """Leaves out the name, so a kernel that the scheduler has tuned under another is not tuned again."""
+    """Leaves out names, so that a kernel which the scheduler has tuned under others is not tuned again."""
+    numbers: dict[str, int] = {}
+    body = _INDEX_VARIABLE.sub(
+        lambda match: f"{match[1]}{numbers.setdefault(match[0], len(numbers))}",
+        kernel.fn.src.partition("(")[2],
+    )
     meta = {name: value for name, value in kernel.triton_meta.items() if name != "device"}
     search = {
         name: value for name, value in kernel.inductor_meta.items() if name.startswith("coordinate_descent")
     }
     return (
-        kernel.fn.src.partition("(")[2],
+        body,
         meta,
         kernel.size_hints,
         search,

@@ -23,6 +23,7 @@ from raycompile.workers.rejection import RejectedError
 
 _DEVICE = torch.device("cuda", 0)
 _NO_ROOM = ("out of memory", "ALLOC_FAILED", "NOT_INITIALIZED")
+_BAD_KERNEL = ("No valid triton configs", "CUDA", "Triton Error")
 
 
 class _Derived(BaseException):
@@ -46,8 +47,8 @@ class Timer:
             with conditions.apply(trial.conditions), torch.no_grad():
                 timing = _METHODS[trial.method](trial, cloudpickle.loads(trial.subject))
                 torch.cuda.synchronize()
-        except (RuntimeError, OutOfResources, PTXASError) as error:  # Stock takes these for a bad candidate.
-            if isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _NO_ROOM):
+        except (RuntimeError, OutOfResources, PTXASError) as error:
+            if not _is_the_candidates_fault(error):
                 raise
             raise RejectedError(str(error), type(error).__name__) from error
         finally:
@@ -63,6 +64,13 @@ class Timer:
         except RuntimeError:
             return False
         return True
+
+
+def _is_the_candidates_fault(error: Exception) -> bool:
+    """Any doubt sends the decision back to its asker: a wrong verdict would give a slower model."""
+    if isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _NO_ROOM):
+        return False
+    return not isinstance(error, RuntimeError) or any(words in str(error) for words in _BAD_KERNEL)
 
 
 def _load_libraries() -> None:

@@ -49,14 +49,17 @@ def winner(kernel):
 
 
 @pytest.mark.parametrize("options", [{}, {"autotune_in_subproc": True, "autotune_multi_device": True}])
-def test_all_candidates_are_timed_on_the_askers_gpu_which_is_then_given_back(stopwatch, monkeypatch, options):
+def test_all_candidates_are_timed_on_the_askers_gpu_which_is_then_given_back(
+    stopwatch, monkeypatch, request, options
+):
     monkeypatch.setattr("torch._inductor.autotune_process.TuningProcessPool", None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-first,MIG-second")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     assert tune_only(options, device="cuda:1") == []
     timings = stopwatch.timings()
     assert sorted(timing.kernel for timing in timings) == ["aten", *["triton_mm"] * 3]
-    assert {(timing.gpu, timing.precision) for timing in timings} == {("MIG-second", "ieee")}
+    assert {(timing.gpu, timing.precision) for timing in timings} == {("MIG-second", "tf32")}
     assert not any(psutil.pid_exists(timing.pid) for timing in timings)
     stats = raycompile.stats()
     assert (stats.benchmarked_remote, stats.benchmarked_local, stats.decisions_made) == (4, 0, 1)
@@ -70,7 +73,7 @@ def test_a_decision_is_made_once_whatever_the_gpus_index(stopwatch, empty_caches
     assert (len(stopwatch.timings()), raycompile.stats().decisions_joined) == (4, 1)
 
     empty_caches(on_the_cluster_too=False)
-    tune_only({"force_disable_caches": True})
+    tune_only({"autotune_local_cache": False})
     assert (len(stopwatch.timings()), raycompile.stats().decisions_joined) == (8, 0)
 
 
@@ -142,7 +145,7 @@ def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch
     stopwatch, loaded, empty_caches
 ):
     def search():
-        compile_only(lambda x: x[x.long()], (4096,), options=DESCEND)
+        compile_only(lambda x: x.gather(0, x.long()), (4096,), options=DESCEND)
         loaded[-1].run(stream=0)
         assert winner(loaded[-1]) == BEST
         return raycompile.stats()

@@ -1,5 +1,6 @@
 """Made-up timings for the simulated GPU. All else in a trial is real, up to the launch itself."""
 
+import functools
 import json
 import math
 import os
@@ -63,6 +64,8 @@ def _benchmark(_benchmarker, fn, *args, **kwargs):
     _launched.result = None
     fn()
     result = _launched.result
+    if result is None and not isinstance(fn, functools.partial):
+        return 0.0  # The cost of cloning a fusion's arguments.
     fields = {**result.config.kwargs, "num_warps": result.config.num_warps} if result else {}
     timing = {
         "kernel": result.kernel.name if result else "aten",
@@ -91,10 +94,13 @@ def install(monkeypatch):
 
 def take_over():
     """Make this process a tuning process with a simulated GPU, which can build no kernel."""
+    from torch._dynamo import device_interface
     from triton.backends.nvidia.compiler import CUDABackend
 
     from tests.support import fake_gpu
 
     fake_gpu.install(pytest.MonkeyPatch())
     CUDABackend.make_cubin = None
+    device_interface.get_interface_for_device("cuda")
+    device_interface.register_interface_for_device("meta", device_interface.CudaInterface)
     OnMeta().__enter__()
