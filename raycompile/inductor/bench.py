@@ -94,7 +94,9 @@ class Bench:
         """
 
         def may_go() -> bool:
-            has_room = decision.is_awaited or self._in_flight[line] < _WINDOW
+            has_room = decision.is_awaited or self._in_flight[line] < (
+                1 if decision.is_speculative else _WINDOW
+            )
             return self.is_closed or (has_room and not (may_borrow and self._holds))
 
         def on_answer(_answer: Future[Any]) -> None:

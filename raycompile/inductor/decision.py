@@ -51,7 +51,7 @@ class Decision(Future[Any]):
     ) -> None:
         super().__init__()
         self.key = key
-        self.is_awaited = False
+        self.is_awaited = self.is_speculative = False
         self._session, self._bench, self._name, self._work = session, bench, name, work
         self._builds: list[Build] = []
         self._parts: list[Decision] = []

@@ -10,7 +10,7 @@ from torch._inductor import config, ir
 from torch._inductor.codecache import PyCodeCache
 
 from raycompile.inductor import bench as benches
-from raycompile.inductor import scope, search, triton_builds
+from raycompile.inductor import rehearsal, scope, search, triton_builds
 from raycompile.inductor.decision import Decision, TimeItHereError, decide_here
 from raycompile.inductor.futures import KernelFuture, tuning
 from raycompile.inductor.hook import Hook
@@ -131,6 +131,9 @@ def _time_module(
     if session is None or session.is_serial or mod.triton_.device_props.type != "cuda":
         return original(backend, mod, n_spills_threshold, *args, **kwargs)
     decision = _try_to_start(session, mod, n_spills_threshold)
+    if decision is not None:
+        decision.hurry()
+        rehearsal.use_the_wait(session, decision.done)
     if decision is not None and (ms := decision.result()) is not None:
         return ms, mod.__file__
 

@@ -44,6 +44,7 @@ def _compile_graph(
         return original(gm, example_inputs, *args, **kwargs)
     session = Session(outer.settings)
     session.may_lend = True
+    session.gemms_to_come, outer.gemms_to_come = outer.gemms_to_come, []
     is_for_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs)
     warm(session, is_for_gpu, session.is_tuning_widely)
     with contextlib.closing(session), scope.entered(session), tuning_may_stop(), collecting_less():
@@ -70,13 +71,18 @@ def _start_pool(original: Callable[[Any], None], cls: Any) -> None:
         original(cls)
 
 
-def _wait(original: Callable[..., None], compiler: Any, scope: dict[str, Any]) -> None:
+def _wait(original: Callable[..., None], compiler: Any, names: dict[str, Any]) -> None:
     """The generated module waits here for all its kernels, one after another."""
-    for value in list(scope.values()):
-        if type(value).__name__ == "LambdaFuture" and isinstance(value.future, KernelFuture):
-            value.future.hurry()
+    held = [value.future for value in list(names.values()) if type(value).__name__ == "LambdaFuture"]
+    futures = [future for future in held if isinstance(future, KernelFuture)]
+    for future in futures:
+        future.hurry()
+    if (session := scope.current()) is not None and session.gemms_to_come:
+        from raycompile.inductor import rehearsal
+
+        rehearsal.use_the_wait(session, lambda: all(future.done() for future in futures))
     try:
-        original(compiler, scope)
+        original(compiler, names)
     except RuntimeError as error:
         # Inductor swaps a BrokenProcessPool for a general message, and later drops the cause.
         if isinstance(error.__cause__, RaycompileError):

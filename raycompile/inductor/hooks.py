@@ -26,6 +26,7 @@ def _install() -> str | None:
     modules = ["graph_hooks", "cpp_hooks"]
     if has_triton_package():
         modules += ["triton_hooks", "template_hooks", "fusion_hooks", "search_hooks"]
+        modules += ["repeat_hooks", "rehearsal"]
     try:
         hooks = [hook for name in modules for hook in importlib.import_module(f"{__package__}.{name}").HOOKS]
         steps = [hook.prepare() for hook in hooks]

@@ -35,13 +35,17 @@ _descending: ContextVar[Any] = ContextVar("raycompile_descending", default=None)
 
 
 class _Searched(KernelFuture):
-    """A kernel that is loaded with its winner alone. If the search gives none, it is loaded as any other."""
+    """A kernel that is loaded with its winner alone. If the search gives none, it is loaded as any other.
 
-    def __init__(self, session: Session, kernel: Any, decision: Decision) -> None:
+    A winner that is not final is one more config for the search at the first launch. That search then tends
+    to start where this one ended, among configs that are all built.
+    """
+
+    def __init__(self, session: Session, kernel: Any, decision: Decision, is_final: bool) -> None:
         Future.__init__(self)
         self._session, self._kernel, self._decision = session, kernel, decision
         self._loading: KernelFuture | None = None
-        self._is_awaited = False
+        self._is_final, self._is_awaited = is_final, False
         self._started_at = time.monotonic_ns()
         self._save: Callable[[], None] | None = None
         _ = kernel.fn.cache_key  # Parses the source, on this thread.
@@ -62,10 +66,15 @@ class _Searched(KernelFuture):
         try:
             if (description := Future.result(decision)) is not None:
                 winner = search.revive(description, kernel.configs[0])
-                if kernel.save_cache_hook:
-                    took_ns = time.monotonic_ns() - self._started_at
-                    self._save = partial(kernel.save_cache_hook, winner, took_ns, search.descends(kernel))
-                settle(kernel, winner)
+                if not self._is_final:
+                    kernel.configs = list(
+                        {search.describe(it): it for it in (*kernel.configs, winner)}.values()
+                    )
+                else:
+                    if kernel.save_cache_hook:
+                        took_ns = time.monotonic_ns() - self._started_at
+                        self._save = partial(kernel.save_cache_hook, winner, took_ns, search.descends(kernel))
+                    settle(kernel, winner)
             self._loading = triton_hooks.submit_kernel(self._session, kernel)
         except BaseException as error:
             self.set_exception(error)
@@ -81,17 +90,19 @@ class _Searched(KernelFuture):
             self.set_result(Future.result(loading))
 
 
-def _random_inputs_will_do(generator: Any) -> bool:
-    """No address and no size depends on data."""
+def _dependence_on_data(generator: Any) -> str:
+    """``none``, ``reads`` if only the addresses that it reads depend on data, or else ``more``."""
     if type(generator) is not TritonKernel or any(map(free_unbacked_symbols, generator.numels.values())):
-        return False
-    accesses = [
-        dep for node in generator.features.scheduler_nodes() for dep in node.read_writes.reads_and_writes()
-    ]
-    return not any(
-        isinstance(dep, MemoryDep) and (dep.is_indirect() or free_unbacked_symbols(dep.index))
-        for dep in accesses
-    )
+        return "more"
+
+    def depends(accesses: Any) -> bool:
+        exact = [access for access in accesses if isinstance(access, MemoryDep)]
+        return any(access.is_indirect() or free_unbacked_symbols(access.index) for access in exact)
+
+    nodes = list(generator.features.scheduler_nodes())
+    if any(depends(node.read_writes.writes) for node in nodes):
+        return "more"
+    return "reads" if any(depends(node.read_writes.reads) for node in nodes) else "none"
 
 
 def _define_kernel(
@@ -109,8 +120,10 @@ def _define_kernel(
                 and triton_builds.can_send(session, loaded)
                 and search.is_searchable(loaded)
             ):
-                if _random_inputs_will_do(kernel) and (decision := search.start(session, loaded, inputs)):
-                    return _Searched(session, loaded, decision)
+                dependence = _dependence_on_data(kernel)
+                is_worth_it = dependence == "none" or (dependence == "reads" and search.descends(loaded))
+                if is_worth_it and (decision := search.start(session, loaded, inputs)):
+                    return _Searched(session, loaded, decision, is_final=dependence == "none")
                 return _submit_with_guesses(session, loaded)
         except Exception:  # It is then tuned at its first launch.
             log.debug("cannot tune a kernel ahead", exc_info=True)

@@ -49,6 +49,12 @@ class Session:
         self.contests: dict[tuple[str, str], list[Contest]] = {}
         """The choices among template candidates, by Inductor's name and key for their inputs."""
 
+        self.first_candidate: Any = None
+        """The GEMM that is being lowered, and what Inductor generated for its first candidate."""
+
+        self.gemms_to_come: list[Any] = []
+        """Those of the backward graph."""
+
         self.seen_nodes: set[str] = set()
         """What the scheduler's nodes look like that have been sent to be timed ahead."""
 
@@ -119,3 +125,4 @@ class Session:
         self.cancel(list(self._pending))
         self._failed.clear()
         self.contests.clear()
+        self.first_candidate = None

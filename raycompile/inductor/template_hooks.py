@@ -3,6 +3,7 @@
 import concurrent.futures
 import logging
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from torch._inductor.codecache import PyCodeCache
 
 from raycompile.errors import RaycompileError
 from raycompile.inductor import bench as benches
-from raycompile.inductor import scope, search, triton_builds
+from raycompile.inductor import rehearsal, scope, search, triton_builds
 from raycompile.inductor.decision import Decision, TimeItHereError, decide_here
 from raycompile.inductor.futures import KernelFuture, StopTuning, tuning
 from raycompile.inductor.hook import Hook
@@ -25,6 +26,8 @@ from raycompile.jobs.trial import Method, Trial
 from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
+
+_SLOW_TILE = 2048
 
 # Why the choice at hand cannot be timed on an actor, if so.
 _obstacle: ContextVar[str | None] = ContextVar("raycompile_obstacle", default="cannot_be_sent")
@@ -40,9 +43,10 @@ class _Entrant:
     candidate: Candidate | None = None
 
     def identity(self) -> object:
+        if self.candidate is not None:  # Its sizes and strides are in its source, or among these arguments.
+            return self.candidate.hash, self.request.extra_args
         metas = [*self.request.input_tensor_meta, self.request.output_tensor_meta]
-        tensors = [(meta.device.type, meta.dtype, meta.sizes, meta.strides, meta.offset) for meta in metas]
-        return self.candidate.hash if self.candidate else self.name, self.request.extra_args, tensors
+        return self.name, [(meta.dtype, meta.sizes, meta.strides, meta.offset) for meta in metas]
 
 
 @dataclass
@@ -59,6 +63,16 @@ class Contest:
     decision: Decision | None = None
 
 
+def _priority(choice: Any) -> Priority:
+    """ptxas takes many times longer when each thread holds a large part of the accumulator."""
+    if rehearsal.is_rehearsing.get():
+        return Priority.SPECULATIVE
+    tile = re.findall(r"\bBLOCK_[MN]=(\d+)", choice.description)
+    return (
+        Priority.SLOW if math.prod(map(int, tile)) >= _SLOW_TILE * choice.bmreq.num_warps else Priority.NEEDED
+    )
+
+
 def _enter(session: Session, choice: Any) -> _Entrant | None:
     request: Any = getattr(choice, "bmreq", None)
     if type(request) is ExternKernelGPUBenchmarkRequest and request.output_tensor_meta:
@@ -72,7 +86,7 @@ def _enter(session: Session, choice: Any) -> _Entrant | None:
             return None
         (only_config,) = kernel.configs or [result.config for result in kernel.compile_results]
         with tuning():
-            candidate = triton_builds.start(session, kernel, only_config, Priority.NEEDED)
+            candidate = triton_builds.start(session, kernel, only_config, _priority(choice))
     except Exception:  # Inductor meets it again.
         log.debug("cannot make a job of %s", choice, exc_info=True)
         return None
@@ -80,7 +94,9 @@ def _enter(session: Session, choice: Any) -> _Entrant | None:
 
 
 def _start(session: Session, name: str, choices: Sequence[Any]) -> Contest:
-    entrants = {choice.hash_key(): entrant for choice in choices if (entrant := _enter(session, choice))}
+    # Builds for the backward graph must go on after the forward's session has closed.
+    builder = Session(session.settings) if (is_early := rehearsal.is_rehearsing.get()) else session
+    entrants = {choice.hash_key(): entrant for choice in choices if (entrant := _enter(builder, choice))}
     contest = Contest({choice.hash_key() for choice in choices}, entrants, _obstacle.get())
     if len(entrants) < len(contest.members):
         return replace(contest, obstacle="cannot_be_sent")
@@ -92,6 +108,7 @@ def _start(session: Session, name: str, choices: Sequence[Any]) -> Contest:
         decision = Decision(
             session, bench, contest.key, name, lambda it: _time_all(it, list(entrants.values()))
         )
+        decision.is_speculative = is_early
         contest.decision = bench.decisions.get(contest.key) or decision.start(filter(None, builds))
     return contest
 
@@ -168,10 +185,12 @@ def _make_precompile_fn(
     session = scope.current()
     if session is None or session.is_serial or not _is_on_gpu(choices):
         return original(cache, choices, name, inputs_key, *args, **kwargs)
-    contests = session.contests.setdefault((name, inputs_key), [])
+    contests = [] if rehearsal.is_rehearsing.get() else session.contests.setdefault((name, inputs_key), [])
     contest = _find(contests, choices)
     if contest is None and len(cache.lookup(choices, name, inputs_key, benchmark=None)) < len(choices):
         contests.append(contest := _start(session, name, choices))
+    if rehearsal.is_rehearsing.get():
+        raise rehearsal.RehearsalOver
     entrants = contest.entrants if contest else {}
     others = [choice for choice in choices if choice.hash_key() not in entrants]
     return original(cache, others, name, inputs_key, *args, **kwargs)
@@ -208,6 +227,9 @@ def _do_autotuning(
     """Stock waits here for the candidates that it started, and then times those not marked as failed."""
     session = scope.current()
     contest = _find(session.contests.get((name, inputs_key), ()), choices) if session else None
+    if session and contest and contest.decision:
+        contest.decision.hurry()
+        rehearsal.use_the_wait(session, contest.decision.done)
     if session and contest and (contest.decision is None or contest.decision.result() is None):
         _await_builds(session, contest, choices)
     with tuning(), holding(_contest, contest):

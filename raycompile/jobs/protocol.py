@@ -11,8 +11,12 @@ from raycompile.jobs.trial import Gpu
 
 class Priority(enum.IntEnum):
     AWAITED = 0
-    NEEDED = 1
-    SPECULATIVE = 2
+
+    SLOW = 1
+    """Needed, and likely to take long. Left to the end, it would keep everyone waiting on one core."""
+
+    NEEDED = 2
+    SPECULATIVE = 3
 
 
 # From the client. A ticket is the client's own number for one request.

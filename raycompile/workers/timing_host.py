@@ -39,6 +39,9 @@ class TimingHost:
         importlib.import_module("torch._inductor.runtime.benchmarking")
         torch.cuda.is_available = is_available
         importlib.import_module("raycompile.workers.timing")
+        importlib.import_module(
+            "triton.runtime.cache"
+        ).triton_key()  # Reads all of libtriton, once for all forks.
         self._fork: tuple[BaseProcess, Connection] | None = None
         self._trials = 0
 

@@ -1,17 +1,26 @@
 """Tuning on real actors, with real codegen and builds. The GPU and its timings are simulated."""
 
 import os
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
 import torch
+from torch._inductor import config
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.select_algorithm import TritonTemplateKernel
+from torch._inductor.utils import run_and_get_code
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import raycompile
 from raycompile.cluster.tuners import MARK
-from tests.support import kernels
+from raycompile.inductor import graph_hooks, rehearsal, scope
+from raycompile.inductor.bench import Bench
+from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.fake_gpu import compile_only, tune_only
 from tests.support.fake_timing import BEST, Stopwatch
@@ -151,11 +160,61 @@ def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch
         return raycompile.stats()
 
     first = search()
-    assert (stopwatch.timings(), first.compiled_local) == ([], 0)
+    assert first.compiled_local == 0
     assert first.benchmarked_local > 4
     empty_caches(on_the_cluster_too=False)
     second = search()
     assert (second.benchmarked_local, second.decisions_joined) == (0, first.decisions_made)
+
+
+def test_a_later_layer_reuses_the_candidates_and_gets_stocks_code(stopwatch, empty_caches):
+    def layers(x, first, second, third, bias):
+        for weight in (first, second, third):
+            x = torch.addmm(bias, x, weight).sin()
+        return x
+
+    def compile_it(reuse):
+        empty_caches(on_the_cluster_too=False)
+        options = {**fake_gpu.FEW_CANDIDATES, "enable_caching_generated_triton_templates": reuse}
+        shapes = [(64, 64)] * 4 + [(64,)]
+        with mock.patch.object(TritonTemplateKernel, "render", autospec=True, side_effect=render) as spy:
+            _, (code,) = run_and_get_code(compile_only, layers, *shapes, dtype=torch.float16, options=options)
+        return re.sub(r"(?m)^# (AOT ID|kernel path).*", "", code), spy.call_count
+
+    render = TritonTemplateKernel.render
+    (reused, renders), (plain, plain_renders) = compile_it(True), compile_it(False)
+    assert "triton_tem_fused" in plain
+    assert reused == plain
+    assert renders <= plain_renders - 4
+
+
+def test_the_backwards_gemms_are_tuned_while_the_forward_waits(stopwatch, monkeypatch):
+    """Autograd needs a real device, so the backward graph is given by hand, as the partitioner would."""
+    with FakeTensorMode():
+        inputs = [torch.empty(shape, device="cuda:0", dtype=torch.float16) for shape in ((64, 128), (64, 64))]
+        backward = make_fx(lambda a, b: a.t() @ b)(*inputs)
+    wait = graph_hooks.warm
+
+    def partition_and_warm(session, *args):
+        with scope.entered(session), config.patch(max_autotune_gemm=True):
+            rehearsal._partition(lambda: (None, backward))
+        wait(session, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(graph_hooks, "warm", partition_and_warm)
+        patch.setattr(
+            Bench, "close", lambda bench, close=Bench.close: (bench.finish_decisions(), close(bench))
+        )
+        tune_only({})
+    assert raycompile.stats().decisions_made == 2
+    compile_only(
+        lambda a, b: a.view(64, 128).t() @ b,
+        (2, 32, 128),
+        (64, 64),
+        dtype=torch.float16,
+        options=fake_gpu.FEW_CANDIDATES,
+    )
+    assert (raycompile.stats().decisions_joined, len(stopwatch.timings())) == (1, 8)
 
 
 def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):

@@ -15,6 +15,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from tests.support import fake_timing
 from tests.support.kernels import matmul_relu
 
+FEW_CANDIDATES = {
+    "max_autotune_gemm": True,
+    "benchmark_epilogue_fusion": False,
+    "test_configs.max_mm_configs": 3,
+}
+
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     gcnArchName="NVIDIA H100 80GB HBM3",
@@ -138,8 +144,9 @@ def tune_only(options, **how):
         timed.extend(choice for choice in choices if "Triton" in type(choice).__name__)
         return {choice: 1.0 if choice in timed else 2.0 for choice in choices}
 
-    tuning = {"max_autotune_gemm": True, "benchmark_epilogue_fusion": False, "test_configs.max_mm_configs": 3}
     target = "torch._inductor.select_algorithm.AlgorithmSelectorCache.benchmark_in_current_process"
     with mock.patch(target, side_effect=time_them):
-        compile_only(matmul_relu, (64, 64), (64, 64), dtype=torch.float16, options=tuning | options, **how)
+        compile_only(
+            matmul_relu, (64, 64), (64, 64), dtype=torch.float16, options=FEW_CANDIDATES | options, **how
+        )
     return timed
