@@ -18,6 +18,8 @@ from raycompile.jobs.toolchain import Places
 from tests.support.cluster import CORES, LocalCluster, eventually
 from tests.support.shop import Shop
 
+RAYS_NICENESS = {"RAY_worker_niceness": "15"}  # Its default, which the tests' clusters change.
+
 
 def cold_environment(folder):
     names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR", "XDG_CACHE_HOME")
@@ -45,7 +47,7 @@ def _stock():
 @contextlib.contextmanager
 def _running():
     """Ray is up before the clock starts, and has never run raycompile."""
-    with LocalCluster(CORES) as cluster:
+    with LocalCluster(CORES, env=RAYS_NICENESS) as cluster:
         yield "raycompile", {**cluster.client_env, "RAYCOMPILE_ADDRESS": cluster.address}
 
 
@@ -58,7 +60,7 @@ def _private():
 @contextlib.contextmanager
 def _busy():
     """Another client holds every worker throughout. Its builds sleep, as if their cores were elsewhere."""
-    with LocalCluster(CORES) as cluster, tempfile.TemporaryDirectory() as folder:
+    with LocalCluster(CORES, env=RAYS_NICENESS) as cluster, tempfile.TemporaryDirectory() as folder:
         shop = Shop(folder)
         shop.address = cluster.address
         script = shop.script(f"[shop.submit(n, HANG) for n in range({2 * CORES})]; sys.stdin.read()")
@@ -70,9 +72,16 @@ def _busy():
 SIDES = {"stock": _stock, "running": _running, "private": _private, "busy": _busy}
 
 
-def _run(workload, side):
+def _run(workload, side, then_warm):
+    """Yields each run with its name."""
     with tempfile.TemporaryDirectory() as folder, SIDES[side]() as (backend, env):
-        return first_step(workload, backend, {**cold_environment(folder), **env})
+        caches = cold_environment(folder)
+        yield side, first_step(workload, backend, caches | env)
+        if then_warm and side == "stock":
+            yield "stock, own caches warm", first_step(workload, backend, caches | env)
+        elif then_warm:
+            emptied = cold_environment(folder) | {"XDG_CACHE_HOME": caches["XDG_CACHE_HOME"]}
+            yield f"{side}, store warm", first_step(workload, backend, emptied | env)
 
 
 def _rows(workload, runs):
@@ -89,7 +98,7 @@ def _rows(workload, runs):
             f"| {workload} | {side} | {seconds:.1f} | {seconds / median(base, 'seconds'):.2f}x "
             f"| {step_ms:.2f} | {step_ms / median(base, 'step_ms'):.3f}x "
             f"| {', '.join(f'{error:.1e}' for error in errors if error is not None)} "
-            f"| {stats['compiled_remote']} | {stats['compiled_local']} |"
+            f"| {stats['compiled_remote']} | {stats['compiled_local']} | {stats['benchmarked_remote'] + stats['benchmarked_local']} |"
         )
 
 
@@ -100,7 +109,10 @@ def _rows(workload, runs):
     "--repeat", default=3, show_default=True, type=click.IntRange(1), help="Runs to take the median of."
 )
 @click.option("--log", type=click.File("a"), help="Append every run here, as a line of JSON.")
-def main(workloads, sides, repeat, log):
+@click.option(
+    "--then-warm", is_flag=True, help="After each run, another: on stock's caches, or on the store alone."
+)
+def main(workloads, sides, repeat, log, then_warm):
     import torch
 
     from benchmarks.workloads import WORKLOADS
@@ -110,15 +122,16 @@ def main(workloads, sides, repeat, log):
     workloads = workloads or (["gpt2", "bart", "llama"] if torch.cuda.is_available() else ["distilgpt2"])
     click.echo(f"torch {torch.__version__}, {CORES} cores, median of {repeat}\n")
     click.echo(
-        "| Workload | Side | Seconds | Ratio | Step, ms | Ratio | Error against eager | Remote | Local |"
+        "| Workload | Side | Seconds | Ratio | Step, ms | Ratio | Error against eager | Remote | Local | Timed |"
     )
-    click.echo("|---" * 9 + "|")
+    click.echo("|---" * 10 + "|")
     for workload in workloads:
-        runs = {side: [] for side in sides or ("stock", "running", "private")}
-        for side in list(runs) * repeat:
-            runs[side].append(run := _run(workload, side))
-            if log:
-                print(json.dumps({"workload": workload, "side": side, **run}), file=log, flush=True)
+        runs = {}
+        for side in (sides or ("stock", "running", "private")) * repeat:
+            for name, run in _run(workload, side, then_warm):
+                runs.setdefault(name, []).append(run)
+                if log:
+                    print(json.dumps({"workload": workload, "side": name, **run}), file=log, flush=True)
         click.echo("\n".join(_rows(workload, runs)))
 
 

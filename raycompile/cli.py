@@ -11,6 +11,7 @@ import raycompile
 from raycompile.jobs import saved
 from raycompile.jobs.job import Verdict
 from raycompile.jobs.toolchain import MismatchError
+from raycompile.store.commands import cache
 from raycompile.workers.serve import Setup, Workshop, build_environment
 
 
@@ -18,6 +19,9 @@ from raycompile.workers.serve import Setup, Workshop, build_environment
 @click.version_option(raycompile.__version__)
 def main() -> None:
     """Build TorchInductor's kernels on Ray actors."""
+
+
+main.add_command(cache)
 
 
 @main.command()

@@ -1,6 +1,7 @@
 """The settings: ``options={"raycompile.NAME": ...}``, ``configure(NAME=...)`` or ``RAYCOMPILE_NAME``."""
 
 import difflib
+import getpass
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -36,6 +37,29 @@ class Settings:
 
     on_timeout: str = "skip"
     """What becomes of a tuning candidate that times out: ``skip`` it, or ``raise``."""
+
+    store: str = ""
+    """A folder on the head node, or an fsspec URL. Unset: the user's cache folder on the head node."""
+
+    store_mode: str = "readwrite"
+    """``readwrite``, ``readonly`` or ``off``."""
+
+    store_max_gb: float = 10.0
+    """Past this size, the store drops what was used least recently."""
+
+    namespace: str = ""
+    """Who shares whole graphs. Unset: the user."""
+
+    @property
+    def store_max_bytes(self) -> int:
+        return int(min(self.store_max_gb * 1e9, 2**63))
+
+    @property
+    def namespace_or_user(self) -> str:
+        try:
+            return self.namespace or getpass.getuser()
+        except (KeyError, OSError):  # A container's user often has no name.
+            return str(os.getuid())
 
     @property
     def patience_s(self) -> float:
@@ -98,10 +122,30 @@ def _address(value: object) -> str:
     return address.rstrip("/")
 
 
-def _on_timeout(value: object) -> str:
-    if (word := str(value).strip().lower()) not in ("skip", "raise"):
-        raise ValueError(suggestion(word, ("skip", "raise")))
-    return word
+def _size(value: object) -> float:
+    if (number := _number(str(value).lower().strip().removesuffix("gb"))) <= 0:
+        raise ValueError("It must be a number of gigabytes above 0, or inf for no limit.")
+    return number
+
+
+def _location(value: object) -> str:
+    """A ``~`` is left for the head node to expand."""
+    location = str(value).strip().removeprefix("file://")
+    return location if "://" in location or location.startswith("~") else os.path.abspath(location)
+
+
+def _one_of(*words: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (word := str(value).strip().lower()) not in words:
+            raise ValueError(suggestion(word, words))
+        return word
+
+    return parse
+
+
+def _store_mode(value: object) -> str:
+    word = str(value).strip().lower().replace("-", "").replace("_", "")
+    return _one_of("readwrite", "readonly", "off")("off" if word in ("0", "false", "no") else word)
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
@@ -111,7 +155,11 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "force": _flag,
     "max_workers": _count,
     "compile_timeout_s": _timeout,
-    "on_timeout": _on_timeout,
+    "on_timeout": _one_of("skip", "raise"),
+    "store": _location,
+    "store_mode": _store_mode,
+    "store_max_gb": _size,
+    "namespace": lambda value: str(value).strip(),
 }
 OPTION_NAMES = tuple(OPTION_PREFIX + name for name in _PARSERS)
 

@@ -31,8 +31,10 @@ from raycompile.jobs.protocol import (
     Ask,
     Cancel,
     Finished,
+    Keep,
     Lost,
     Notice,
+    NotStored,
     Priority,
     Promote,
     Question,
@@ -40,6 +42,7 @@ from raycompile.jobs.protocol import (
     Requeued,
     Started,
     Status,
+    StoreTrouble,
     Warm,
 )
 from raycompile.report.counters import counters
@@ -102,6 +105,11 @@ class Client:
     @property
     def is_up(self) -> bool:
         return self._remote.status is not None
+
+    @property
+    def is_open(self) -> bool:
+        """It has a sidecar, which may still be connecting."""
+        return self._remote.is_open
 
     def hurry(self, builds: Iterable[Build]) -> None:
         """The caller is about to wait for these."""
@@ -212,7 +220,13 @@ class Client:
                 self._on_lost(notice.cause)
             elif isinstance(notice, Reply):
                 self._calls.on_reply(notice)
+            elif isinstance(notice, StoreTrouble):
+                counters.add_reason("store_unavailable")
+                counters.warn_once("store_unavailable", f"going on without the store: {notice.cause}")
             elif not isinstance(notice, Status) and (ticket := self._tickets.get(notice.ticket)):
+                ticket.may_be_stored = False
+                if isinstance(notice, NotStored):
+                    continue
                 self._stalled_since, self._was_passed_over = self._clock.now(), False
                 ticket.is_started = isinstance(notice, Started)
                 if isinstance(notice, Requeued):
@@ -240,12 +254,18 @@ class Client:
         ticket.is_sent = False
         self._sent -= 1
         if finished.outcome.verdict is Verdict.BUILT:
-            counters.add("deduplicated" if finished.joined else "compiled_remote")
+            counters.add(
+                "cache_hits"
+                if finished.from_store
+                else "deduplicated"
+                if finished.joined
+                else "compiled_remote"
+            )
             self._built(ticket, finished.outcome)
         else:
             self._failed(ticket, finished.outcome, is_last=not ticket.order.settings.fallback)
 
-    def _on_local(self, ticket_id: int, outcome: Outcome) -> None:
+    def _on_local(self, ticket_id: int, outcome: Outcome, files: bytes) -> None:
         with_torch = self._local.release(ticket_id)
         self._reviewed_at = 0.0
         if ticket := self._tickets.get(ticket_id):
@@ -255,6 +275,10 @@ class Client:
                 self._failed(ticket, outcome, is_last=with_torch)
                 return
             counters.add_local(reason)
+            if store := ticket.order.store:
+                self._calls.send(
+                    Keep(store, store.name("kernels", ticket.order.job.key), files, False), Future()
+                )
             if ticket.failures:
                 first = ticket.failures[0]
                 why = f"node {first.host} could not: {failures.summary(first)}"
@@ -262,7 +286,8 @@ class Client:
             self._built(ticket, outcome)
 
     def _built(self, ticket: Ticket, outcome: Outcome) -> None:
-        counters.add_time(ticket.order.job.name, outcome.seconds)
+        if outcome.seconds:
+            counters.add_time(ticket.order.job.name, outcome.seconds)
         self._end(ticket, outcome.seconds)
 
     def _failed(self, ticket: Ticket, outcome: Outcome, is_last: bool) -> None:
@@ -317,10 +342,10 @@ class Client:
             return
         for ticket in sorted(self._unsent, key=_urgency)[: MAX_SENT - self._sent]:
             order, settings = ticket.order, ticket.order.settings
-            limits = settings.compile_timeout_s, settings.max_workers
+            limits = settings.compile_timeout_s, settings.max_workers, order.store
             self._remote.send(Ask(ticket.id, order.job, order.destination, order.priority, *limits))
             del self._unsent[ticket]
-            ticket.is_sent = True
+            ticket.is_sent, ticket.may_be_stored = True, order.store is not None
             self._sent += 1
 
     def _fall_back(self, now: float) -> None:

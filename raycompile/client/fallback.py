@@ -7,6 +7,7 @@ from raycompile.client.remote import Remote
 from raycompile.client.ticket import Ticket
 
 QUEUED_S = 2.0
+_STORE_S = 3.0
 
 
 class Obstacle(NamedTuple):
@@ -35,6 +36,8 @@ def obstacle(ticket: Ticket, remote: Remote, now: float, stalled_since: float) -
     if down_because is not None and (settings.fallback or not (remote.was_ever_up or remote.is_open)):
         return Obstacle("no_cluster", f"the cluster cannot be used: {down_because}")
 
+    if ticket.may_be_stored and now - (ticket.awaited_at or now) < _STORE_S:
+        return None
     has_workers = status is not None and bool(status.workers.get(toolchain))
     if settings.fallback and has_workers:
         # A queue that does not move at all is not left to be found out when Inductor starts to wait.

@@ -14,7 +14,7 @@ from raycompile.jobs.protocol import Hello, Lost, Notice, Request
 from raycompile.processes import Helper, tail
 
 _PACKAGE_FIELDS = ("pip", "uv", "conda", "py_executable", "image_uri")
-_EXIT_S = 2.0
+_EXIT_S = 7.0  # It may have a last graph to store.
 
 
 def _hello(address: str | None) -> Hello:

@@ -13,7 +13,7 @@ from raycompile.workers.builder import Builder
 class LocalBuilders:
     """Used from one thread. Each build waits on a thread of its own, and reports through ``on_done``."""
 
-    def __init__(self, on_done: Callable[[int, Outcome], None]) -> None:
+    def __init__(self, on_done: Callable[[int, Outcome, bytes], None]) -> None:
         self._on_done = on_done
         self._idle: list[Builder] = []
         self._busy: dict[int, Builder] = {}
@@ -52,10 +52,11 @@ class LocalBuilders:
         self.close_idle()
 
     def _build(self, ticket: int, order: Order, builder: Builder) -> None:
+        files = b""
         try:
             outcome, files = builder.build(order.job, order.settings.compile_timeout_s)
             if outcome.verdict is Verdict.BUILT:
                 archive.install(files, order.destination)
         except Exception as error:  # Whatever it is, the ticket must hear of it.
             outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=f"{type(error).__name__}: {error}")
-        self._on_done(ticket, outcome)
+        self._on_done(ticket, outcome, files)

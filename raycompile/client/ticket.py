@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job, Outcome
 from raycompile.jobs.protocol import Priority
+from raycompile.jobs.stored import StoreSpec
 from raycompile.settings import Settings
 
 
@@ -21,6 +22,8 @@ class Order:
 
     failures_folder: str
     """Where to save the job if it crashes or hangs."""
+
+    store: StoreSpec | None = None
 
 
 class Build(Future[float]):
@@ -59,6 +62,9 @@ class Ticket:
 
     is_sent: bool = False
     is_started: bool = False
+
+    may_be_stored: bool = False
+    """The store has been asked, and has not answered."""
 
     refusal: str | None = None
     """Why it is not for the cluster at all."""

@@ -41,14 +41,15 @@ def release() -> str:
 class Connection:
     """This process as a driver of the cluster, and as a client of its coordinator."""
 
-    def __init__(self, hello: Hello, deadline: Deadline) -> None:
+    def __init__(self, hello: Hello, deadline: Deadline, on_found: Callable[[bool], None]) -> None:
+        """``on_found`` is told whether the cluster is the private one, before anything slow is done."""
         self._release = release()
         self.client = os.urandom(8).hex()
         # The coordinator will outlive this job, so it must inherit nothing from it.
         os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
         with deadline(_JOIN_S, "the cluster's address could not be looked up"):
             address = discovery.find(hello)
-        is_private = address is None
+        on_found(is_private := address is None)
         if address is None:
             with deadline(_START_S, "the private Ray instance did not start"):
                 address = self._lease_private()
@@ -70,7 +71,7 @@ class Connection:
                 raise NoClusterError(f"cannot join the cluster at {address}: {error}") from error
         node = "" if is_ray_client else ray.get_runtime_context().get_node_id()
         with deadline(_START_S, f"the coordinator did not start on the cluster at {address}"):
-            self.coordinator = self._join(hello.runtime_env, node)
+            self.coordinator = self._join(hello.runtime_env, node, needs_shelves=not is_private)
 
     def _lease_private(self) -> str:
         private.use_private_environment()
@@ -80,7 +81,7 @@ class Connection:
         address, os.environ["RAY_AUTH_TOKEN"] = self._lease.wait()
         return address
 
-    def _join(self, pool: str, node: str) -> Any:
+    def _join(self, pool: str, node: str, needs_shelves: bool) -> Any:
         import ray
         from ray.exceptions import GetTimeoutError, RayActorError
 
@@ -88,7 +89,8 @@ class Connection:
         while True:
             coordinator = self._coordinator()
             try:
-                ray.get(coordinator.join.remote(self.client, pool, node), timeout=_STUCK_S)
+                joining = coordinator.join.remote(self.client, pool, node, needs_shelves)
+                self.shelves = ray.get(joining, timeout=_STUCK_S)
                 break
             except GetTimeoutError:
                 # One that Ray has not started yet is left alone. A stuck one would keep its name for ever.
@@ -102,7 +104,7 @@ class Connection:
     def _coordinator(self) -> Any:
         import ray
 
-        from raycompile.cluster.coordinator import Coordinator
+        from raycompile.cluster.coordinator import ON_THE_HEAD, Coordinator
 
         name = f"coordinator-{self._release}"
         try:
@@ -113,9 +115,7 @@ class Connection:
             name=name,
             get_if_exists=True,
             lifetime="detached",
-            num_cpus=0,
-            resources={"node:__internal_head__": 0.001},
-            scheduling_strategy="DEFAULT",
+            **ON_THE_HEAD,
             max_concurrency=100_000,  # Every client keeps one call waiting.
         )
         return options.remote()

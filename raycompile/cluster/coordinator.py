@@ -14,15 +14,34 @@ import ray
 from raycompile.clock import AwakeClock
 from raycompile.cluster.fleet import Fleet
 from raycompile.cluster.queue import Need, Queue
+from raycompile.cluster.recent import Recent
 from raycompile.cluster.tuning import Tuning
-from raycompile.jobs.protocol import Ask, Call, Cancel, Notice, Promote, Reply, Request, Status, Warm
+from raycompile.jobs.protocol import (
+    Ask,
+    Call,
+    Cancel,
+    Finished,
+    Notice,
+    Promote,
+    Reply,
+    Request,
+    Status,
+    Warm,
+)
 from raycompile.jobs.toolchain import Toolchain
+from raycompile.store.shelves import Shelves
 
 _TICK_S = 0.2
 _NODES_EVERY_S = 2.0
 _POLL_S = 1.0
 _CLIENT_SILENT_S = 15.0
 _UNUSED_S = 600.0
+
+ON_THE_HEAD = {
+    "num_cpus": 0,
+    "resources": {"node:__internal_head__": 0.001},
+    "scheduling_strategy": "DEFAULT",
+}
 
 WARM_S = 20.0
 _MAX_WARM = 16
@@ -47,21 +66,30 @@ class Coordinator:
         self._queue = Queue(self._notify)
         self._fleet = Fleet(self._queue, self._clock, self._wake_all)
         self._tuning = Tuning(self._clock)
+        self._shelves: Any = None
+        self._recent = Recent()
         self._set_nodes(ray.nodes())
         self._tasks: set[asyncio.Task[None]] = set()
         self._upkeep: asyncio.Future[tuple[None, None]] | None = None
 
-    async def join(self, client: str, pool: str, node: str) -> None:
+    async def join(self, client: str, pool: str, node: str, needs_shelves: bool) -> Any:
+        """Returns the actor that reads and writes stores on this node's disk."""
+        if needs_shelves and self._shelves is None:
+            self._shelves = (
+                ray.remote(Shelves).options(**ON_THE_HEAD, max_restarts=-1, max_concurrency=32).remote()
+            )
         if self._upkeep is None:
             self._upkeep = asyncio.gather(self._keep_up(), self._follow_nodes())
             self._upkeep.add_done_callback(_exit)
         self._members[client] = member = _Member(pool, node, self._clock.now())
         member.has_news.set()
         self._queue.add_client(client, pool)
+        return self._shelves
 
     async def leave(self, client: str) -> None:
         if self._members.pop(client, None):
             self._queue.drop_client(client)
+            self._recent.drop_client(client)
             self._spawn(self._tuning.drop_client(client))
             used = {
                 Need(member.pool, toolchain) for member in self._members.values() for toolchain in member.warm
@@ -81,11 +109,15 @@ class Coordinator:
                     self._scale()
                 case Ask():
                     member.warm[request.job.toolchain] = (min(request.max_workers, _MAX_WARM), until)
-                    self._queue.ask(client, request)
+                    if finished := self._recent.on_ask(client, request):
+                        self._notify(client, finished)
+                    else:
+                        self._queue.ask(client, request)
                 case Promote(ticket, priority):
                     self._queue.promote(client, ticket, priority)
                 case Cancel(ticket):
                     self._queue.cancel(client, ticket)
+                    self._recent.on_cancel(client, ticket)
                 case Call():
                     self._spawn(self._reply(client, member, request))
         self._fleet.dispatch()
@@ -134,6 +166,8 @@ class Coordinator:
         )
 
     def _notify(self, client: str, notice: Notice) -> None:
+        if isinstance(notice, Finished):
+            self._recent.on_finished(client, notice, self._clock.now())
         self._members[client].outbox.append(notice)
         self._members[client].has_news.set()
 
@@ -159,6 +193,7 @@ class Coordinator:
                 if now - member.heard_at > _CLIENT_SILENT_S:
                     await self.leave(client)
             self._fleet.watch()
+            self._recent.expire(now)
             self._tuning.tuners.watch()
             self._scale()
             await asyncio.sleep(_TICK_S)

@@ -3,13 +3,11 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-MAX_KEPT = 100_000
-
 STALE_S = 15.0
 """An owner that has asked for nothing in this time may be parked or frozen, and is not waited for."""
 
-KEEP_UNSOUND_S = 300.0
-"""Ranks of one job must still agree on a result that is unfit to keep."""
+KEEP_S = 300.0
+"""Later it is found in the store. Until then, ranks also agree on a result that is unfit for the store."""
 
 
 class _Result(NamedTuple):
@@ -31,10 +29,9 @@ class Decisions:
         self._owners = {key: owner for key, owner in self._owners.items() if owner != client}
 
     def result(self, key: str, now: float) -> str | None:
-        if (result := self._results.get(key)) is None or result.expires_at < now:
-            return None
-        self._results.move_to_end(key)
-        return result.value
+        while self._results and next(iter(self._results.values())).expires_at < now:
+            self._results.popitem(last=False)
+        return self._results[key].value if key in self._results else None
 
     def claim(self, key: str, client: str, now: float) -> bool:
         """Whether this client is now the one to decide."""
@@ -44,12 +41,10 @@ class Decisions:
         self.heard_from(client, now)
         return True
 
-    def publish(self, key: str, client: str, value: str | None, is_sound: bool, now: float) -> str | None:
+    def publish(self, key: str, client: str, value: str | None, now: float) -> str | None:
         """Returns the result that stands: the first. Without a value, this only gives up the claim."""
         if self._owners.get(key) == client or value is not None:
             self._owners.pop(key, None)
         if value is not None and self.result(key, now) is None:
-            self._results[key] = _Result(value, float("inf") if is_sound else now + KEEP_UNSOUND_S)
-            if len(self._results) > MAX_KEPT:
-                self._results.popitem(last=False)
+            self._results[key] = _Result(value, now + KEEP_S)
         return self.result(key, now)

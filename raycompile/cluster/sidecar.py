@@ -22,13 +22,31 @@ from typing import NoReturn
 
 from raycompile.cluster.connect import Connection
 from raycompile.cluster.discovery import NoClusterError
+from raycompile.cluster.store_access import StoreAccess
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
-from raycompile.jobs.protocol import Ask, Call, Cancel, Finished, Lost, Measure, Notice, Request, Requeued
+from raycompile.jobs.protocol import (
+    Ask,
+    Call,
+    Cancel,
+    Fetch,
+    Finished,
+    Keep,
+    Lost,
+    Measure,
+    Notice,
+    NotStored,
+    Prefetch,
+    Reply,
+    Request,
+    Requeued,
+    StoreTrouble,
+)
 from raycompile.jobs.trial import Trial
 
 _FETCH_S = 15.0
 _GOODBYE_S = 1.0
+_LAST_WRITES_S = 5.0
 _MAX_BATCH = 256
 
 
@@ -37,6 +55,9 @@ class Sidecar:
         self._client = client
         self._sending = threading.Lock()
         self._outbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._store = StoreAccess(lambda cause: self._tell([StoreTrouble(cause)]))
+        self._readers = ThreadPoolExecutor(8)
         self._asks: dict[int, Ask] = {}
         self._installers = ThreadPoolExecutor(4)
         self._cluster: Connection | None = None
@@ -46,8 +67,10 @@ class Sidecar:
 
     def _run(self) -> None:
         hello = self._client.recv()
-        threading.Thread(target=self._or_give_up, args=[self._read_client], daemon=True).start()
-        self._cluster = cluster = Connection(hello, self._deadline)
+        for work in (self._read_client, self._look_up):
+            threading.Thread(target=self._or_give_up, args=[work], daemon=True).start()
+        self._cluster = cluster = Connection(hello, self._deadline, self._store.is_head.set_result)
+        self._store.actor.set_result(cluster.shelves)
         threading.Thread(target=self._or_give_up, args=[partial(self._forward, cluster)], daemon=True).start()
         self._poll(cluster)
 
@@ -87,16 +110,61 @@ class Sidecar:
                         self._asks.pop(request.ticket, None)
                     elif isinstance(request, Call) and isinstance(request.question, Measure):
                         request = replace(request, question=_with_binary(request.question))
-                    self._outbox.put(request)
+                    elif isinstance(request, Call) and self._serve(request):
+                        continue
+                    self._inbox.put(request)
         self._say_goodbye()
 
+    def _serve(self, call: Call) -> bool:
+        """Deal with it if it is about the store."""
+        match call.question:
+            case Keep(spec, name, value, may_replace):
+                self._store.put(spec, name, value, may_replace)
+                self._tell([Reply(call.number)])
+            case Fetch(spec, name):
+                self._readers.submit(
+                    lambda: self._tell([Reply(call.number, self._store.get(spec, [name])[0])])
+                )
+            case Prefetch(spec, names):
+                reading = self._readers.submit(self._store.prefetch, spec, names)
+                reading.add_done_callback(lambda _: self._tell([Reply(call.number)]))
+            case _:
+                return False
+        return True
+
+    def _look_up(self) -> None:
+        """Answers what the store can, and passes on the rest in order."""
+        while True:
+            batch = _next_batch(self._inbox)
+            asks = [request for request in batch if isinstance(request, Ask)]
+            served = set()
+            for spec in {ask.store for ask in asks if ask.store is not None}:
+                wanted = [ask for ask in asks if ask.store == spec]
+                values = self._store.get(spec, [spec.name("kernels", ask.job.key) for ask in wanted])
+                hits = {
+                    ask.ticket for ask, value in zip(wanted, values, strict=True) if _installed(ask, value)
+                }
+                built = Outcome(Verdict.BUILT, socket.gethostname())
+                self._tell([Finished(ticket, built, from_store=True) for ticket in hits])
+                self._tell([NotStored(ask.ticket) for ask in wanted if ask.ticket not in hits])
+                served |= hits
+            for request in batch:
+                if isinstance(request, Ask) and request.ticket in served:
+                    self._asks.pop(request.ticket, None)
+                else:
+                    self._outbox.put(request)
+
     def _say_goodbye(self) -> NoReturn:
-        threading.Timer(_GOODBYE_S, os._exit, [0]).start()
-        if self._cluster is not None:
+        threading.Timer(_GOODBYE_S + _LAST_WRITES_S, os._exit, [0]).start()
+        if self._cluster is None:
+            self._store.finish(_LAST_WRITES_S)
+        else:
             import ray
 
             with contextlib.suppress(Exception):
-                ray.get(self._cluster.coordinator.leave.remote(self._cluster.client))
+                left = self._cluster.coordinator.leave.remote(self._cluster.client)
+                self._store.finish(_LAST_WRITES_S)
+                ray.get(left, timeout=_GOODBYE_S)
                 self._installers.shutdown(cancel_futures=True)
                 ray.shutdown()
         os._exit(0)
@@ -106,10 +174,7 @@ class Sidecar:
         import ray
 
         while True:
-            batch = [self._outbox.get()]
-            while not self._outbox.empty() and len(batch) < _MAX_BATCH:
-                batch.append(self._outbox.get())
-            ray.get(cluster.coordinator.send.remote(cluster.client, batch))
+            ray.get(cluster.coordinator.send.remote(cluster.client, _next_batch(self._outbox)))
 
     def _poll(self, cluster: Connection) -> None:
         import ray
@@ -134,10 +199,12 @@ class Sidecar:
             return
         outcome = finished.outcome
         try:
-            archive.install(ray.get(finished.archive, timeout=_FETCH_S), ask.destination)
+            archive.install(files := ray.get(finished.archive, timeout=_FETCH_S), ask.destination)
+            if ask.store is not None and (finished.is_late or not finished.joined):
+                self._store.put(ask.store, ask.store.name("kernels", ask.job.key), files)
         except RayError:  # The node that held the files has gone.
             self._tell([Requeued(ask.ticket)])
-            self._outbox.put(ask)
+            self._outbox.put(replace(ask, store=None))  # Or it would get the same reference again.
             return
         except (OSError, archive.ArchiveError) as error:
             outcome = Outcome(
@@ -145,6 +212,21 @@ class Sidecar:
             )
         self._asks.pop(finished.ticket, None)
         self._tell([replace(finished, outcome=outcome, archive=None)])
+
+
+def _next_batch(requests: "queue.SimpleQueue[Request]") -> list[Request]:
+    batch = [requests.get()]
+    while not requests.empty() and len(batch) < _MAX_BATCH:
+        batch.append(requests.get())
+    return batch
+
+
+def _installed(ask: Ask, files: bytes | None) -> bool:
+    with contextlib.suppress(OSError, archive.ArchiveError):
+        if files is not None:
+            archive.install(files, ask.destination)
+            return True
+    return False
 
 
 def _with_binary(measure: Measure) -> Measure:
@@ -162,7 +244,7 @@ def _follow(parent: int) -> None:
     """A fork made outside Python keeps the client's end of the connection open."""
     while os.getppid() == parent:
         time.sleep(1)
-    time.sleep(2 * _GOODBYE_S)
+    time.sleep(_GOODBYE_S + _LAST_WRITES_S)
     os._exit(0)
 
 

@@ -32,10 +32,10 @@ class Tuning:
         match question:
             case Claim(key):
                 return await self._claim(client, key)
-            case Publish(key, value, is_sound):
+            case Publish(key, value):
                 if news := self._news.pop(key, None):
                     news.set()
-                return self._decisions.publish(key, client, value, is_sound, self._clock.now())
+                return self._decisions.publish(key, client, value, self._clock.now())
             case Place():
                 return await self.tuners.place(client, pool, node, question)
             case Measure(tuner, job, timeout_s):

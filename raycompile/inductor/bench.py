@@ -1,14 +1,17 @@
 """One graph's use of tuning actors: its decisions, and the lending of its GPU."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,10 +56,26 @@ def warm(settings: Settings) -> None:
         registry.client_for(settings.address).call(place)
 
 
+@functools.cache
+def _libraries() -> tuple[object, ...]:
+    driver = cudnn = None
+    with contextlib.suppress(OSError):
+        driver = re.findall(r"\d+\.[\d.]+", Path("/proc/driver/nvidia/version").read_text())[:1]
+    with contextlib.suppress(RuntimeError):  # It refuses a cuDNN that torch was not built for.
+        cudnn = torch.backends.cudnn.version()
+    return driver, cudnn
+
+
 def scope_of_results(index: int) -> str:
     """All that a timing depends on, apart from the candidates. The GPU's index is not part of it."""
     properties = torch.cuda.get_device_properties(index)
-    gpu = properties.name, properties.multi_processor_count, torch.version.cuda, torch.version.hip
+    gpu = (
+        properties.name,
+        properties.multi_processor_count,
+        torch.version.cuda,
+        torch.version.hip,
+        _libraries(),
+    )
     may_keep = config.autotune_local_cache and not config.force_disable_caches
     tag = torch.compiler.config.cache_key_tag if may_keep else os.urandom(16)
     return triton_jobs.toolchain().key(gpu, conditions.read(), tag)

@@ -30,6 +30,12 @@ def usual_toolchain() -> Toolchain:
     return _Translation(cpp_builder.get_cpp_compiler()).toolchain()
 
 
+@functools.cache
+def cpu_flags() -> str:
+    with open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
+
 def job(builders: Sequence[Any]) -> tuple[Job, Destination]:
     commands = [shlex.split(builder.get_command_line()) for builder in builders]
     translation = _Translation(commands[0][0])

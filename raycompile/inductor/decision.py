@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch._inductor import config
 
 from raycompile.client import registry
 from raycompile.client.calls import NoAnswerError
@@ -165,7 +166,7 @@ class Decision(Future[Any]):
 
     def _decide(self) -> str:
         client = self._bench.client
-        if (found := client.call(Claim(self.key)).result()) is not None:
+        if (found := _stored(self._session, self.key) or client.call(Claim(self.key)).result()) is not None:
             counters.add("decisions_joined")
             self._session.cancel(self._builds)
             return str(found)
@@ -182,10 +183,18 @@ class Decision(Future[Any]):
 
 def _publish(session: Session, key: str, value: str, is_sound: bool) -> str:
     counters.add("decisions_made")
+    standing, client = value, registry.client_for(session.settings.address)
     with contextlib.suppress(NoAnswerError):
-        value = registry.client_for(session.settings.address).call(Publish(key, value, is_sound)).result()
-    log.debug("decided %s: %s", key, value)
-    return value
+        standing = client.call(Publish(key, value)).result() if client.is_up else value
+    if is_sound and standing == value and config.autotune_local_cache:
+        session.keep("tuning", key, value.encode())
+    log.debug("decided %s: %s", key, standing)
+    return standing
+
+
+def _stored(session: Session, key: str) -> str | None:
+    value = session.fetch("tuning", key)
+    return None if value is None else value.decode()
 
 
 _load = LoadWatch()
@@ -194,22 +203,22 @@ _load = LoadWatch()
 def decide_here(session: Session, key: str, index: int, measure: Callable[[], Any]) -> tuple[Any, bool]:
     """Time it in this process, unless another rank does. Returns the result, and whether it was timed here."""
     client = registry.client_for(session.settings.address)
-    is_shared = client.is_up  # A sidecar is not worth starting for this.
-    if is_shared:
+    # A sidecar is not worth starting for this, nor a coordinator worth waiting for.
+    is_open, is_up = client.is_open, client.is_up
+    found = _stored(session, key) if is_open else None
+    if found is None and is_up:
         torch.cuda.synchronize(index)  # A collective in flight must not hold up the ranks that wait for us.
         with contextlib.suppress(NoAnswerError):
-            if (found := client.call(Claim(key)).result()) is not None:
-                counters.add("decisions_joined")
-                return json.loads(found), False
+            found = client.call(Claim(key)).result()
+    if found is not None:
+        counters.add("decisions_joined")
+        return json.loads(found), False
     try:
         with session.gpu_held(), torch.cuda.device(index):
             value = json.dumps(measure())
-            is_sound = is_shared and not _load.is_shared()
+            is_sound = is_open and not _load.is_shared()
     except BaseException:
-        if is_shared:
+        if is_up:
             client.call(Publish(key, None))
         raise
-    if not is_shared:
-        counters.add("decisions_made")
-        return json.loads(value), True
     return json.loads(_publish(session, key, value, is_sound)), True

@@ -40,11 +40,16 @@ class Hook:
                 return lambda: None
             raise UnsupportedError(f"{self.target} is missing") from error
 
-        is_descriptor = isinstance(attribute, (staticmethod, classmethod))
-        original = attribute.__func__ if is_descriptor else attribute
+        original = getattr(attribute, "__func__", attribute)
         found = tuple(inspect.signature(original).parameters) if callable(original) else None
         if found is None or found[: len(self.parameters)] != self.parameters:
             raise UnsupportedError(f"{self.target} has changed")
+        return functools.partial(self._put_in, owner, name)
+
+    def _put_in(self, owner: object, name: str) -> None:
+        attribute = inspect.getattr_static(owner, name)  # Another hook may be on it by now.
+        is_descriptor = isinstance(attribute, (staticmethod, classmethod))
+        original = attribute.__func__ if is_descriptor else attribute
 
         @functools.wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -53,4 +58,4 @@ class Hook:
         for method in ("cache_clear", "cache_info"):
             if hasattr(original, method):
                 setattr(hooked, method, getattr(original, method))
-        return lambda: setattr(owner, name, type(attribute)(hooked) if is_descriptor else hooked)
+        setattr(owner, name, type(attribute)(hooked) if is_descriptor else hooked)

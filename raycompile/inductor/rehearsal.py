@@ -34,7 +34,7 @@ class RehearsalOver(BaseException):
 
 def _gemms(graph: Any) -> list[Any]:
     """Each distinct one: its operator, and the shape, strides, type and device of each input."""
-    found = {}
+    found: dict[Any, None] = {}
     for node in graph.nodes:
         if node.target in _GEMMS:
             tensors = [argument.meta.get("val") for argument in node.args]

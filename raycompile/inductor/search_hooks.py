@@ -15,6 +15,7 @@ from typing import Any
 
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.dependencies import MemoryDep
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from raycompile.inductor import bench, scope, search, triton_builds, triton_hooks
@@ -157,6 +158,19 @@ def _key(kernel: Any, kind: str, configs: Any) -> str:
     )
 
 
+def _wait(original: Callable[..., None], compiler: Any, names: dict[str, Any]) -> None:
+    """A graph's kernels are loaded now, and some will soon ask for their timings one by one."""
+    original(compiler, names)
+    kernels = [
+        value for value in names.values() if isinstance(value, CachingAutotuner) and len(value.launchers) > 1
+    ]
+    if kernels and (session := _session_for(kernels[0])) is not None:
+        keys = (
+            _key(kernel, "configs", [launcher.config for launcher in kernel.launchers]) for kernel in kernels
+        )
+        session.prefetch("tuning", keys)
+
+
 def _time_all_configs(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
     """A kernel's first launch takes the fastest of these."""
     if (session := _session_for(kernel)) is None:
@@ -226,6 +240,7 @@ HOOKS = [
         ("self", "src_code", "node_schedule", "kernel"),
         _define_kernel,
     ),
+    Hook("torch._inductor.async_compile:AsyncCompile.wait", ("self", "scope"), _wait),
     Hook(_AUTOTUNER + "benchmark_all_configs", ("self",), _time_all_configs),
     Hook(_AUTOTUNER + "_coordinate_descent_tuning", ("self",), _coordinate_descent),
     Hook(

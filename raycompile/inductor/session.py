@@ -1,5 +1,6 @@
 """One stretch of compiling: its settings, and its way to the client."""
 
+import concurrent.futures
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
@@ -10,10 +11,12 @@ from torch._inductor import config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from raycompile.client import failures, registry
+from raycompile.client.calls import NoAnswerError
 from raycompile.client.ticket import Build, Order, ticket_name
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job
-from raycompile.jobs.protocol import Priority, Warm
+from raycompile.jobs.protocol import Fetch, Keep, Prefetch, Priority, Question, Warm
+from raycompile.jobs.stored import StoreSpec
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.report.counters import counters
 from raycompile.settings import Settings
@@ -21,6 +24,8 @@ from raycompile.settings import Settings
 if TYPE_CHECKING:
     from raycompile.inductor.bench import Bench
     from raycompile.inductor.template_hooks import Contest
+
+_STORE_S = 10.0
 
 SERIAL = "compile_threads_is_1"
 WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
@@ -63,6 +68,34 @@ class Session:
         """Otherwise there is too little to time for a second CUDA context to pay."""
         return any(getattr(config, name) for name in WIDE_TUNING)
 
+    @property
+    def store(self) -> StoreSpec | None:
+        settings = self.settings
+        if settings.store_mode == "off" or self.is_serial or config.force_disable_caches:
+            return None
+        may_write, tag = settings.store_mode == "readwrite", torch.compiler.config.cache_key_tag
+        return StoreSpec(settings.store, may_write, settings.store_max_bytes, tag)
+
+    def fetch(self, kind: str, key: str) -> bytes | None:
+        if (store := self.store) is None:
+            return None
+        return self._answer(Fetch(store, store.name(kind, key)))
+
+    def prefetch(self, kind: str, keys: Iterable[str]) -> None:
+        if (store := self.store) is not None and (names := tuple(store.name(kind, key) for key in keys)):
+            self._answer(Prefetch(store, names))
+
+    def keep(self, kind: str, key: str, value: bytes) -> None:
+        """A graph replaces the one before it. For all else the first stands."""
+        if (store := self.store) is not None and store.may_write:
+            self._answer(Keep(store, store.name(kind, key), value, replace=kind == "graphs"))
+
+    def _answer(self, question: Question) -> bytes | None:
+        wait_s = min(max(_STORE_S, self.settings.patience_s), 3600)
+        with contextlib.suppress(NoAnswerError, concurrent.futures.TimeoutError):
+            return registry.client_for(self.settings.address).call(question).result(wait_s)  # type: ignore[no-any-return]
+        return None
+
     def warm(self, toolchain: Toolchain) -> None:
         registry.client_for(self.settings.address).warm(Warm(toolchain, self.settings.max_workers))
 
@@ -70,7 +103,7 @@ class Session:
         """A job that has failed is not tried again: Inductor asks for most builds twice."""
         if (build := self._failed.get((job.key, destination.folder))) is None:
             folder = os.path.join(cache_dir(), "raycompile-failures")
-            order = Order(job, destination, self.settings, priority, is_candidate, folder)
+            order = Order(job, destination, self.settings, priority, is_candidate, folder, self.store)
             self._pending.add(build := registry.client_for(self.settings.address).submit(order))
             build.add_done_callback(self._on_built)
         return build

@@ -31,23 +31,27 @@ def _place(flag: str) -> tuple[Any, str]:
     return functools.reduce(getattr, parents, torch.backends), name
 
 
+def flags() -> list[object]:
+    return [getattr(*_place(flag)) for flag in _FLAGS]
+
+
 def read() -> tuple[object, ...]:
     return (
         type(benchmarking.benchmarker).__name__,
         torch.backends.cuda.preferred_blas_library().name.lower(),
-        [getattr(*_place(flag)) for flag in _FLAGS],
+        flags(),
         {name: getattr(config, name) for name in _OPTIONS if name in config._config},
     )
 
 
 def apply(conditions: bytes) -> AbstractContextManager[Any]:
     """torch's flags stay set. Inductor's options hold within the returned context."""
-    benchmarker, blas, flags, options = pickle.loads(conditions)
+    benchmarker, blas, values, options = pickle.loads(conditions)
     if benchmarker != type(benchmarking.benchmarker).__name__:
         raise LookupError(f"the asker times with {benchmarker}, and this node does not")
     if blas != torch.backends.cuda.preferred_blas_library().name.lower():
         torch.backends.cuda.preferred_blas_library(blas)
-    for flag, value in zip(_FLAGS, flags, strict=True):
+    for flag, value in zip(_FLAGS, values, strict=True):
         if getattr(*_place(flag)) != value:
             setattr(*_place(flag), value)
     # Otherwise the scheduler's timer takes any error, a full GPU too, for a slow kernel.

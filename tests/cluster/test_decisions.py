@@ -1,12 +1,12 @@
-from raycompile.cluster.decisions import KEEP_UNSOUND_S, STALE_S, Decisions
+from raycompile.cluster.decisions import KEEP_S, STALE_S, Decisions
 
 
 def test_one_client_decides_at_a_time_until_it_gives_up_or_goes():
     decisions = Decisions()
     assert [decisions.claim("key", client, 0) for client in "ab"] == [True, False]
-    decisions.publish("key", "b", None, False, 0)
+    decisions.publish("key", "b", None, 0)
     assert not decisions.claim("key", "b", 0)
-    decisions.publish("key", "a", None, False, 0)
+    decisions.publish("key", "a", None, 0)
     assert decisions.claim("key", "b", 0)
     decisions.drop_client("b")
     assert decisions.claim("key", "c", 0)
@@ -18,12 +18,10 @@ def test_a_silent_owner_is_passed_over_and_the_first_result_stands():
     decisions.heard_from("a", STALE_S)
     assert not decisions.claim("key", "b", STALE_S + 1)
     assert decisions.claim("key", "b", 2 * STALE_S)
-    assert [decisions.publish("key", client, client, True, 99) for client in "ba"] == ["b", "b"]
+    assert [decisions.publish("key", client, client, 99) for client in "ba"] == ["b", "b"]
 
 
-def test_a_result_timed_under_load_is_shared_but_not_kept():
+def test_a_result_is_left_to_the_store_after_a_while():
     decisions = Decisions()
-    decisions.publish("disturbed", "a", "1", False, 0)
-    decisions.publish("sound", "a", "2", True, 0)
-    assert decisions.result("disturbed", 1) == "1"
-    assert [decisions.result(key, KEEP_UNSOUND_S + 1) for key in ("disturbed", "sound")] == [None, "2"]
+    decisions.publish("key", "a", "1", 0)
+    assert [decisions.result("key", now) for now in (1, KEEP_S + 1)] == ["1", None]

@@ -230,6 +230,19 @@ def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):
     assert sorted(place[1:] for place in places) == [(marked.name, "0"), (marked.name, "1")]
 
 
+def test_a_timing_under_other_load_is_not_stored(stopwatch, tmp_path):
+    def stored_after(options):
+        raycompile.configure(store=(store := tmp_path / str(len(options))))
+        tune_only(options)
+        raycompile.shutdown()
+        return len(list(store.glob("v1/tuning/*/*")))
+
+    assert stored_after({}) == 1
+    stopwatch.set_fault("from raycompile.workers import gpu_load; gpu_load.is_shared = lambda: True")
+    assert stored_after({"test_configs.max_mm_configs": 2}) == 0
+    assert raycompile.stats().decisions_made == 2
+
+
 def test_a_rank_that_is_parked_in_a_collective_is_not_waited_for(cluster, stopwatch, tmp_path):
     """Rank 0 claims the decision, and then stops in a barrier that rank 1 reaches only after compiling."""
     script = f"""

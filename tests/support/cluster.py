@@ -122,7 +122,13 @@ class LocalCluster:
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(("RAY", "XDG_"))
         }
-        self._env = {**inherited, **self.client_env, "HOME": str(self.folder), **(env or {})}
+        self._env = {
+            **inherited,
+            **self.client_env,
+            "HOME": str(self.folder),
+            "RAY_worker_niceness": "0",
+            **(env or {}),
+        }
         if not shutil.which("nvidia-smi"):
             site = Path(__file__).with_name("site")
             self._env |= {name: f"{site}:{self._env.get(name, site)}" for name in ("PATH", "PYTHONPATH")}

@@ -71,7 +71,7 @@ class Shop:
         build = CppBuild({"k.cpp": source}, (CppStep(("-shared", "-fPIC"), ("k.cpp",), (), "k.so", None),))
         return Job(self.toolchain.key(build), f"kernel_{number}", self.toolchain, build)
 
-    def order(self, job, priority=Priority.AWAITED, is_candidate=False, **settings):
+    def order(self, job, priority=Priority.AWAITED, is_candidate=False, store=None, **settings):
         """Without fallback, unless the test asks for it."""
         settings = {"address": self.address, "fallback": False, **settings}
         if not settings["fallback"]:
@@ -79,7 +79,7 @@ class Shop:
         folder = self.folder / f"out{os.getpid()}.{next(self._ids)}"
         destination = Destination(str(folder), (("k.so", "k.so"),))
         return Order(
-            job, destination, Settings(**settings), priority, is_candidate, str(self.folder / "failed")
+            job, destination, Settings(**settings), priority, is_candidate, str(self.folder / "failed"), store
         )
 
     def submit(self, number, fault="", extra="", **how):

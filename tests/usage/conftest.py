@@ -18,6 +18,7 @@ def run_python(cluster, tmp_path):
             "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
             "TORCHINDUCTOR_VEC_ISA_OK": "1",  # Probing takes longer than most of these scripts.
             "PYTHONPATH": os.getcwd(),
+            "TORCH_COMPILE_CACHE_KEY_TAG": tmp_path.name,
         }
         command = [*(launcher or [sys.executable]), file]
         done = subprocess.run(command, env={**os.environ, **own, **env}, capture_output=True, text=True)

@@ -59,3 +59,33 @@ def test_ddp_and_fsdp2_on_two_ranks(run_python, tmp_path):
     """
     both = 'RANK=0 "$0" "$1" & RANK=1 "$0" "$1" || { kill $!; exit 1; }; wait $!'
     run_python(script, "sh", "-c", both, sys.executable, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_of_two_ranks_only_one_hits_and_a_new_machine_compiles_and_probes_nothing(run_python, tmp_path):
+    script = f"""
+        import os, subprocess, sys
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] += os.environ["RUN"]
+        del os.environ["TORCHINDUCTOR_VEC_ISA_OK"]
+        import raycompile, torch
+        from torch import distributed
+        from torch._inductor.cpp_builder import CppBuilder
+        from tests.support.kernels import gradients, mlp
+
+        run = os.environ["RUN"]
+        model, x = mlp(), torch.randn(32, 64)
+        expected = gradients(model, x)
+        if run != "first":
+            CppBuilder.build = None
+            distributed.init_process_group("gloo", "file://{tmp_path}/ranks", rank=int(run), world_size=2)
+        raycompile.configure(store="{tmp_path}/store", namespace="other" if run == "1" else "ours")
+        found = gradients(torch.compile(model, backend="raycompile"), x)
+        if run != "first":
+            for gradient in found:
+                distributed.all_reduce(gradient.div_(2))
+            stats = raycompile.stats()
+            assert (stats.compiled_remote, bool(stats.graph_cache_hits)) == (0, run == "0"), stats
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+        raycompile.shutdown()
+    """
+    runs = 'RUN=first "$0" "$1" || exit; RUN=0 "$0" "$1" & RUN=1 "$0" "$1" || { kill $!; exit 1; }; wait $!'
+    run_python(script, "sh", "-c", runs, sys.executable, GLOO_SOCKET_IFNAME="lo")

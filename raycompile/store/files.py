@@ -1,0 +1,92 @@
+"""The two places where a store's files can be. Neither needs a lock: a file appears whole, or not at all."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+class File(NamedTuple):
+    path: str
+    size: int
+    used_at: float
+
+
+class Folder:
+    def __init__(self, root: str) -> None:
+        self._root = Path(root)
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return (self._root / path).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write(self, path: str, data: bytes) -> None:
+        target = self._root / path
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        for folder in reversed(Path(path).parents):
+            (self._root / folder).mkdir(0o700, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(prefix="partial.", dir=target.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+            os.replace(partial, target)
+        except BaseException:
+            Path(partial).unlink(missing_ok=True)
+            raise
+
+    def touch(self, path: str) -> bool:
+        """Mark it as used. Returns False where only writing it again would."""
+        with contextlib.suppress(OSError):  # Evicted just now, or on a read-only mount.
+            os.utime(self._root / path)
+        return True
+
+    def remove(self, path: str) -> None:
+        (self._root / path).unlink(missing_ok=True)
+
+    def walk(self, path: str) -> Iterator[File]:
+        for folder, _, names in os.walk(self._root / path):
+            inside = os.path.relpath(folder, self._root)
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(os.path.join(folder, name))
+                    yield File(f"{inside}/{name}", status.st_size, status.st_mtime)
+
+
+class Bucket:
+    """Anything that fsspec has a URL for. Who may read it is up to the service."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self._system, root = fsspec.url_to_fs(url, use_listings_cache=False)
+        self._root = root.rstrip("/")
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return bytes(self._system.cat_file(f"{self._root}/{path}"))
+        except FileNotFoundError:
+            return None
+
+    def write(self, path: str, data: bytes) -> None:
+        try:
+            self._system.pipe_file(target := f"{self._root}/{path}", data)
+        except FileNotFoundError:  # This service has real folders.
+            self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
+            self._system.pipe_file(target, data)
+
+    def touch(self, path: str) -> bool:
+        return False
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._system.rm_file(f"{self._root}/{path}")
+
+    def walk(self, path: str) -> Iterator[File]:
+        for name, info in self._system.find(f"{self._root}/{path}", detail=True).items():
+            when = info.get("LastModified") or info.get("mtime") or self._system.modified(name)
+            seconds = when if isinstance(when, (int, float)) else when.timestamp()
+            yield File(name.removeprefix(f"{self._root}/"), info["size"], seconds)

@@ -1,0 +1,36 @@
+"""Batched access to whichever stores clients name."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from raycompile.jobs.stored import Name, StoreSpec
+from raycompile.store.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class Shelves:
+    """Safe from any thread. It is an actor on the head node, or part of a sidecar."""
+
+    def __init__(self) -> None:
+        self._readers = ThreadPoolExecutor(16)
+        self._pruning = threading.Lock()
+
+    def get(self, spec: StoreSpec, names: Sequence[Name]) -> list[bytes | None]:
+        # Opened each time, since a newer release may have changed its format meanwhile.
+        store = Store(spec.location)
+        return list(self._readers.map(lambda name: store.get(name, spec.may_write), names))
+
+    def put(self, spec: StoreSpec, name: Name, value: bytes, replace: bool) -> None:
+        store = Store(spec.location)
+        if (replace or store.get(name) is None) and store.put(name, value, spec.max_bytes):
+            threading.Thread(target=self._prune, args=(store, spec.max_bytes), daemon=True).start()
+
+    def _prune(self, store: Store, max_bytes: int) -> None:
+        try:
+            with self._pruning:
+                store.prune(max_bytes)
+        except Exception:  # Each service has errors of its own, and a later put tries again.
+            log.debug("cannot prune %s", store.location, exc_info=True)

@@ -1,0 +1,121 @@
+"""The store: ``FORMAT``, which holds the format's number, and one file an entry at ``v1/KIND/KE/KEY``.
+
+It has no index, so any number of processes on any number of machines can use it at once.
+"""
+
+import logging
+import os
+import random
+import re
+import time
+from collections.abc import Iterator, Sequence
+
+import platformdirs
+
+from raycompile.errors import RaycompileError
+from raycompile.jobs.stored import KINDS, Name
+from raycompile.store import entry
+from raycompile.store.files import Bucket, File, Folder
+
+log = logging.getLogger(__name__)
+
+_ENTRIES = f"v{entry.FORMAT}"
+_PATH = re.compile(rf"{_ENTRIES}/({'|'.join(KINDS)})/([0-9a-f]{{2}})/(\2[0-9a-f]{{62}})")
+_REWRITE_AFTER_S = 3600.0
+_ABANDONED_S = 3600.0
+_PRUNES_A_FILLING = 20
+
+
+class StoreError(RaycompileError):
+    pass
+
+
+def default_location() -> str:
+    return str(platformdirs.user_cache_path("raycompile") / "store")
+
+
+def path_of(name: Name) -> str:
+    path = f"{_ENTRIES}/{name.kind}/{name.key[:2]}/{name.key}"
+    if name_at(path) is None:
+        raise StoreError(f"{name} is not the name of an entry")
+    return path
+
+
+def name_at(path: str) -> Name | None:
+    match = _PATH.fullmatch(path)
+    return Name(match[1], match[3]) if match else None
+
+
+def check_format(text: bytes, what: str) -> None:
+    if not text.strip().isdigit():
+        raise StoreError(f"{what} has a FORMAT file that is not raycompile's. It was left as it is.")
+    if int(text) > entry.FORMAT:
+        raise StoreError(
+            f"{what} has format {int(text)}, and this release of raycompile knows only {entry.FORMAT}. "
+            "It was left as it is. Upgrade raycompile, or name another store."
+        )
+
+
+class Store:
+    def __init__(self, location: str = "") -> None:
+        self.location = location if "://" in location else os.path.expanduser(location or default_location())
+        self._files = Bucket(self.location) if "://" in location else Folder(self.location)
+        self._is_marked = bool(text := self._files.read("FORMAT"))
+        if text:
+            check_format(text, f"The store at {self.location}")
+
+    def get(self, name: Name, may_write: bool = True) -> bytes | None:
+        """Damage is a miss. The next ``put`` repairs it."""
+        if (data := self._files.read(path := path_of(name))) is None:
+            return None
+        try:
+            value = entry.decode(name, data)
+        except entry.DamagedError as error:
+            log.debug("%s", error)
+            return None
+        if may_write and not self._files.touch(path) and entry.age_s(data) > _REWRITE_AFTER_S:
+            try:
+                self._files.write(path, entry.encode(name, value))
+            except Exception:  # Each service has errors of its own.
+                log.debug("cannot mark %s as used", path, exc_info=True)
+        return value
+
+    def put(self, name: Name, value: bytes, max_bytes: int) -> bool:
+        """Returns whether it is time to prune.
+
+        That is left to chance, in proportion to size, since no process sees all that is written.
+        """
+        if len(value) > entry.MAX_BYTES or len(data := entry.encode(name, value)) > max_bytes:
+            return False
+        self.write_encoded(name, data)
+        return random.SystemRandom().random() * max_bytes < len(data) * _PRUNES_A_FILLING
+
+    def write_encoded(self, name: Name, data: bytes) -> None:
+        if not self._is_marked:
+            self._files.write("FORMAT", f"{entry.FORMAT}\n".encode())
+            self._is_marked = True
+        self._files.write(path_of(name), data)
+
+    def read_encoded(self, name: Name) -> bytes | None:
+        return self._files.read(path_of(name))
+
+    def remove(self, name: Name) -> None:
+        self._files.remove(path_of(name))
+
+    def entries(self, kinds: Sequence[str] = KINDS) -> Iterator[tuple[Name, File]]:
+        for kind in kinds:
+            for file in self._files.walk(f"{_ENTRIES}/{kind}"):
+                if name := name_at(file.path):
+                    yield name, file
+
+    def prune(self, max_bytes: int) -> int:
+        """Remove what was used least recently, and what killed writers left. Returns how many entries went."""
+        total = removed = 0
+        for file in sorted(self._files.walk(_ENTRIES), key=lambda file: -file.used_at):
+            if name_at(file.path):
+                if (total := total + file.size) > max_bytes:
+                    self._files.remove(file.path)
+                    removed += 1
+            elif "/partial." in file.path and time.time() - file.used_at > _ABANDONED_S:
+                self._files.remove(file.path)
+        return removed

@@ -1,0 +1,82 @@
+"""Kernels pass through the store, between processes and clusters."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import raycompile
+from raycompile.jobs.stored import StoreSpec
+from tests.support.cluster import eventually, free_port
+from tests.support.shop import SEGFAULT, answer
+
+CAP = 10**9
+
+
+def served():
+    stats = raycompile.stats()
+    return stats.compiled_remote, stats.cache_hits
+
+
+def test_another_cluster_builds_nothing(shop, cluster, location):
+    for address in (cluster.address, "local"):
+        assert answer(shop.submit(7, address=address, store=StoreSpec(location, True, CAP))) == 7
+        raycompile.shutdown()
+    assert (served(), len(shop.runs())) == ((1, 1), 1)
+
+
+def test_by_default_it_is_on_the_head_and_outlives_the_cluster(shop, new_cluster):
+    shop.address = (cluster := new_cluster(1)).address
+    spec = StoreSpec("", True, CAP)
+    assert answer(shop.submit(7, store=spec)) == 7
+    raycompile.shutdown()
+    assert len(list(cluster.folder.glob(".cache/raycompile/store/v1/kernels/*/*"))) == 1
+    cluster.head.kill()
+    cluster.start_head()
+    assert (answer(shop.submit(7, store=spec)), served()) == (7, (1, 1))
+
+
+def test_damage_is_repaired_and_a_read_only_client_writes_nothing(shop, cluster, tmp_path):
+    shop.address, spec = cluster.address, StoreSpec(str(tmp_path / "store"), True, CAP)
+
+    def build(number, spec):
+        assert answer(shop.submit(number, store=spec)) == number
+        raycompile.shutdown()
+        return list(Path(spec.location).glob("v1/kernels/*/*"))
+
+    (file,) = build(7, spec)
+    file.write_bytes(file.read_bytes()[:-1])
+    build(7, spec)
+    assert raycompile.stats().cache_hits == 0
+    assert build(7, replace(spec, may_write=False)) == build(8, replace(spec, may_write=False)) == [file]
+    assert raycompile.stats().cache_hits == 1
+
+
+def test_a_fault_is_never_stored_and_a_local_build_is(shop, new_cluster, cluster, tmp_path):
+    spec = StoreSpec(str(tmp_path / "store"), True, CAP)
+    assert shop.submit(7, SEGFAULT, address=cluster.address, store=spec).exception(120)
+    assert answer(shop.submit(8, address=new_cluster(0).address, store=spec, fallback=True)) == 8
+    eventually(lambda: list(tmp_path.glob("store/v1/kernels/*/[0-9a-f]*")))
+    raycompile.shutdown()
+    assert (len(list(tmp_path.glob("store/v1/kernels/*/*"))), raycompile.stats().compiled_local) == (1, 1)
+
+
+@pytest.mark.parametrize("fault", ["not a folder", "unwritable", "newer", "unreachable", "unknown scheme"])
+def test_a_store_in_trouble_fails_no_build(
+    shop, cluster, tmp_path, warnings_given, request, monkeypatch, fault
+):
+    (tmp_path / "FORMAT").write_text("2\n")
+    places = {
+        "not a folder": tmp_path / "FORMAT",
+        "unwritable": "/proc/store",
+        "newer": tmp_path,
+        "unknown scheme": "s4://x",
+    }
+    if fault == "unreachable":
+        places[fault] = request.getfixturevalue("s3_url")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    spec = StoreSpec(str(places[fault]), True, CAP)
+    assert [answer(shop.submit(number, address=cluster.address, store=spec)) for number in (1, 2)] == [1, 2]
+    (warning,) = eventually(warnings_given)
+    assert "going on without the store" in warning
+    assert served() == (2, 0)
