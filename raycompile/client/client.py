@@ -55,6 +55,7 @@ MAX_SENT = 4096
 _SHUT_DOWN = "raycompile was shut down during a compile"
 _TICK_S = 0.1
 _KEEP_BUILDERS_S = 20.0
+_KEEP_GUESS_S = 120.0
 _KEEP_SIDECAR_S = 120.0
 
 
@@ -174,7 +175,7 @@ class Client:
         if ticket is None:
             if not self._tickets and not self._was_passed_over:
                 self._stalled_since = self._clock.now()
-            ticket = Ticket(next(self._ids), order)
+            ticket = Ticket(next(self._ids), order, self._clock.now())
             self._tickets[ticket.id] = self._by_name[ticket.name] = ticket
             if order.job.size <= MAX_JOB_BYTES:
                 self._unsent[ticket] = None
@@ -354,7 +355,10 @@ class Client:
             self._stalled_since = now
         cores = len(os.sched_getaffinity(0))
         for ticket in sorted(self._tickets.values(), key=_urgency):
-            if ticket.local_reason is not None or ticket.order.priority is Priority.SPECULATIVE:
+            is_guess = ticket.order.priority is Priority.SPECULATIVE
+            if is_guess and not ticket.is_started and now - ticket.made_at > _KEEP_GUESS_S:
+                self._on_cancel(list(ticket.builds))
+            if is_guess or ticket.local_reason is not None:
                 continue
             if (obstacle := fallback.obstacle(ticket, self._remote, now, self._stalled_since)) is None:
                 continue

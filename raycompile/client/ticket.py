@@ -56,6 +56,7 @@ class Ticket:
 
     id: int
     order: Order
+    made_at: float
     builds: list[Build] = field(default_factory=list)
 
     awaited_at: float | None = None

@@ -45,6 +45,9 @@ class TuningActor:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         self._builder: Builder | None = None
 
+    def ping(self) -> None:
+        pass
+
     def model(self) -> str:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Makes CUDA number GPUs as nvidia-smi does.

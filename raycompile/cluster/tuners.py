@@ -22,6 +22,7 @@ MARK = "raycompile_tuning_gpu"
 
 _PLACEMENT_S = 10.0
 _START_S = 120.0
+_DOWN_S = 60.0
 _CHORE_S = 60.0
 _ANSWER_S = 15.0
 _IDLE_S = {True: 30.0, False: 120.0}  # A marked GPU is reserved meanwhile. A borrowed one is not used at all.
@@ -38,6 +39,7 @@ class _Tuner:
 
     options: dict[str, Any]
     used_at: float
+    down_until: float = 0.0
     actor: Any = None
     model: "asyncio.Future[str] | None" = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -131,7 +133,9 @@ class Tuners:
         return [
             tuner
             for tuner, model in zip(tuners, models, strict=True)
-            if model == place.gpu.model and place.toolchain not in tuner.unfit
+            if model == place.gpu.model
+            and place.toolchain not in tuner.unfit
+            and tuner.down_until <= self._clock.now()
         ]
 
     @staticmethod
@@ -154,10 +158,16 @@ class Tuners:
 
     async def _prepare(self, tuner: _Tuner, toolchain: Toolchain) -> Outcome | None:
         """Have torch imported, which is not to count against a trial's time. Returns why not, if so."""
+        if self._clock.now() < tuner.down_until:
+            return Outcome(Verdict.LOST, "", detail="The tuning actor cannot be started.")
         problem: Outcome | None = None
         if tuner.prepared != toolchain:
-            problem = await _ask(tuner, tuner.start().prepare.remote(toolchain), _START_S)
+            started_at = self._clock.now()
+            problem = await _ask(tuner, tuner.start().ping.remote(), 2 * _PLACEMENT_S)
+            problem = problem or await _ask(tuner, tuner.actor.prepare.remote(toolchain), _START_S)
             tuner.prepared = None if problem else toolchain
+            if problem and self._clock.now() - started_at > _PLACEMENT_S:  # Or each trial would wait as long.
+                tuner.down_until = self._clock.now() + _DOWN_S
         if problem and problem.verdict is Verdict.UNFIT:
             tuner.unfit.add(toolchain)
         return problem

@@ -130,10 +130,10 @@ class Decision(Future[Any]):
             log.debug("%s does not run as %s: %s", self._name, candidate, outcome.detail)
             return FAILED
         self.unsafe.add(candidate)
+        self._is_sound = False  # The GPU may be at fault.
         what = f"Timing {self._name} as {candidate} crashed on node {outcome.host}: {outcome.detail}"
         if outcome.verdict is Verdict.TIMED_OUT:
             counters.add("timeouts")
-            self._is_sound = False
             limit = "the lower of compile_timeout_s and max_autotune_subproc_result_timeout_seconds"
             what = (
                 f"Timing {self._name} as {candidate} took longer than {self._bench.timeout_s:g} s, {limit}."
@@ -200,8 +200,8 @@ def _stored(session: Session, key: str) -> str | None:
 _load = LoadWatch()
 
 
-def decide_here(session: Session, key: str, index: int, measure: Callable[[], Any]) -> tuple[Any, bool]:
-    """Time it in this process, unless another rank does. Returns the result, and whether it was timed here."""
+def decide_here(session: Session, key: str, index: int, measure: Callable[[], Any]) -> Any:
+    """Time it in this process, unless another rank does."""
     client = registry.client_for(session.settings.address)
     # A sidecar is not worth starting for this, nor a coordinator worth waiting for.
     is_open, is_up = client.is_open, client.is_up
@@ -212,7 +212,7 @@ def decide_here(session: Session, key: str, index: int, measure: Callable[[], An
             found = client.call(Claim(key)).result()
     if found is not None:
         counters.add("decisions_joined")
-        return json.loads(found), False
+        return json.loads(found)
     try:
         with session.gpu_held(), torch.cuda.device(index):
             value = json.dumps(measure())
@@ -221,4 +221,4 @@ def decide_here(session: Session, key: str, index: int, measure: Callable[[], An
         if is_up:
             client.call(Publish(key, None))
         raise
-    return json.loads(_publish(session, key, value, is_sound)), True
+    return json.loads(_publish(session, key, value, is_sound))

@@ -24,6 +24,11 @@ log = logging.getLogger(__name__)
 _SPILLS_ALLOWED = 8
 
 
+def _times_fusions() -> bool:
+    is_renamed = "benchmark_template_fusion" in config._config
+    return bool(config.benchmark_template_fusion if is_renamed else config.benchmark_epilogue_fusion)
+
+
 def _start(session: Session, module: Any, spills_allowed: int = _SPILLS_ALLOWED) -> Decision | None:
     """Time the module that the scheduler has made for this purpose, after its kernel's search if it has one."""
     kernel = module.triton_
@@ -74,7 +79,7 @@ def _possible_fusions(original: Callable[..., Any], scheduler: Any, *args: Any, 
     """For each of these that has a template, the scheduler will stop to tune and time the other node alone."""
     pairs = original(scheduler, *args, **kwargs)
     session = scope.current()
-    if session is not None and not session.is_serial and config.benchmark_epilogue_fusion:
+    if session is not None and not session.is_serial and _times_fusions():
         for pair in pairs:
             others = [node for node in pair if not node.is_template()]
             if len(others) == 1 and any(
@@ -104,9 +109,7 @@ def _compile_kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     """The scheduler builds a fusion in order to time it later, and does not fuse if that fails."""
     with tuning():
         future, module = original(*args, **kwargs)
-    if (session := scope.current()) is not None and (
-        config.benchmark_epilogue_fusion or config.benchmark_fusion
-    ):
+    if (session := scope.current()) is not None and (_times_fusions() or config.benchmark_fusion):
         _try_to_start(session, module)
     return future, module
 
@@ -145,7 +148,7 @@ def _time_module(
     ms = (
         measure()
         if decision is None
-        else decide_here(session, decision.key, mod.triton_.device_props.index, measure)[0]
+        else decide_here(session, decision.key, mod.triton_.device_props.index, measure)
     )
     return ms, mod.__file__
 

@@ -108,7 +108,7 @@ class Lookahead:
     def candidate(self, config: Any, priority: Priority) -> Candidate:
         known = self._candidates.get(name := describe(config))
         with tuning():
-            if known is None:
+            if known is None or (known.build and known.build.cancelled()):
                 self._candidates[name] = triton_builds.start(self._session, self._kernel, config, priority)
             elif known.build and not known.build.done() and priority < known.build.order.priority:
                 self._candidates[name] = triton_builds.start(self._session, self._kernel, config, priority)

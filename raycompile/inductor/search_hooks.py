@@ -176,16 +176,18 @@ def _time_all_configs(original: Callable[..., Any], kernel: Any, *args: Any, **k
     if (session := _session_for(kernel)) is None:
         return original(kernel, *args, **kwargs)
     launchers = list(kernel.launchers)
+    own: dict[Any, float] = {}
 
     def measure() -> list[float]:
         counters.add("benchmarked_local", len(launchers))
-        timings = original(kernel, *args, **kwargs)
-        return [timings[launcher] for launcher in launchers]
+        own.update(original(kernel, *args, **kwargs))
+        return [own[launcher] for launcher in launchers]
 
     key = _key(kernel, "configs", [launcher.config for launcher in launchers])
-    timings, was_timed_here = decide_here(session, key, kernel.device_props.index, measure)
-    if not was_timed_here:
-        kernel.reset_to_zero_args(*args, **kwargs)
+    timings = decide_here(session, key, kernel.device_props.index, measure)
+    if own:
+        return own  # Even if another rank was first: later versions have already unloaded our losers.
+    kernel.reset_to_zero_args(*args, **kwargs)
     return dict(zip(launchers, timings, strict=True))
 
 
@@ -222,7 +224,7 @@ def _descend(
         finally:
             ahead.keep_only()
 
-    winner, _ = decide_here(
+    winner = decide_here(
         session, _key(kernel, "descent", [baseline_config]), kernel.device_props.index, measure
     )
     return (

@@ -51,6 +51,9 @@ class Session:
         self.may_lend = False
         """Someone will close this session before the compiled function runs, so its GPU can be lent."""
 
+        self.holds_gpu = False
+        """It is timing something itself. That may compile more, which must then wait for no actor."""
+
         self.contests: dict[tuple[str, str], list[Contest]] = {}
         """The choices among template candidates, by Inductor's name and key for their inputs."""
 
@@ -129,7 +132,7 @@ class Session:
 
     def bench(self, index: int | None) -> "Bench | None":
         """The way to tuning actors for the GPU with this index."""
-        if not self.may_lend or self.is_serial or torch.version.hip:
+        if not self.may_lend or self.holds_gpu or self.is_serial or torch.version.hip:
             return None
         from raycompile.inductor.bench import Bench
 
@@ -144,6 +147,8 @@ class Session:
         with contextlib.ExitStack() as stack:
             for bench in list(self._benches.values()):
                 stack.enter_context(bench.held())
+            stack.callback(setattr, self, "holds_gpu", self.holds_gpu)
+            self.holds_gpu = True
             yield
 
     def finish_decisions(self) -> None:

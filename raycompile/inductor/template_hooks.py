@@ -74,7 +74,10 @@ def _priority(choice: Any) -> Priority:
 
 
 def _enter(session: Session, choice: Any) -> _Entrant | None:
-    request: Any = getattr(choice, "bmreq", None)
+    # A subgraph's request cannot even be looked at.
+    if not isinstance(choice, (select_algorithm.ExternKernelCaller, select_algorithm.TritonTemplateCaller)):
+        return None
+    request = choice.bmreq
     if type(request) is ExternKernelGPUBenchmarkRequest and request.output_tensor_meta:
         return _Entrant(choice.hash_key(), request)
     if type(request) is not TritonGPUBenchmarkRequest:
@@ -98,7 +101,7 @@ def _start(session: Session, name: str, choices: Sequence[Any]) -> Contest:
     builder = Session(session.settings) if (is_early := rehearsal.is_rehearsing.get()) else session
     entrants = {choice.hash_key(): entrant for choice in choices if (entrant := _enter(builder, choice))}
     contest = Contest({choice.hash_key() for choice in choices}, entrants, _obstacle.get())
-    if len(entrants) < len(contest.members):
+    if len(entrants) < len(contest.members) or getattr(choices[0], "_benchmark_with_cudagraphs", False):
         return replace(contest, obstacle="cannot_be_sent")
     if (bench := session.bench(choices[0].layout.device.index)) is None:
         return replace(contest, obstacle="no_tuning_actor")
@@ -135,10 +138,15 @@ def _time_all(decision: Decision, entrants: Sequence[_Entrant]) -> list[float]:
             start(places[build])  # type: ignore[index]
     timings = [math.inf] * len(entrants)
     for index, trial in trials.items():
-        entrant = entrants[index]
-        timings[index] = decision.timing(trial, entrant.name).ms
-        if entrant.candidate is None and math.isinf(timings[index]) and entrant.name not in decision.unsafe:
-            raise TimeItHereError("needs_real_inputs")  # ATen refusing its inputs says that they are wrong.
+        timings[index] = decision.timing(trial, entrants[index].name).ms
+    # ATen failing, or every kernel being refused, says more of that GPU than of the candidates.
+    failed = [entrants[index] for index in trials if math.isinf(timings[index])]
+    kernels = [entrants[index] for index in trials if entrants[index].candidate]
+    refused = [entrant for entrant in failed if entrant.candidate and entrant.name not in decision.unsafe]
+    if any(entrant.candidate is None for entrant in failed) or 0 < len(kernels) == len(refused):
+        if len(decision.unsafe) == len(trials):
+            decision.unsafe.clear()
+        raise TimeItHereError("tuning_actor_failed", "its candidates do not run on the tuning actor")
     return timings
 
 
@@ -183,11 +191,12 @@ def _make_precompile_fn(
     second time, and fails a candidate for time spent in a queue.
     """
     session = scope.current()
-    if session is None or session.is_serial or not _is_on_gpu(choices):
+    if session is None or session.is_serial or session.holds_gpu or not _is_on_gpu(choices):
         return original(cache, choices, name, inputs_key, *args, **kwargs)
-    contests = [] if rehearsal.is_rehearsing.get() else session.contests.setdefault((name, inputs_key), [])
+    timings_key = kwargs.get("benchmark_inputs_key") or inputs_key
+    contests = [] if rehearsal.is_rehearsing.get() else session.contests.setdefault((name, timings_key), [])
     contest = _find(contests, choices)
-    if contest is None and len(cache.lookup(choices, name, inputs_key, benchmark=None)) < len(choices):
+    if contest is None and len(cache.lookup(choices, name, timings_key, benchmark=None)) < len(choices):
         contests.append(contest := _start(session, name, choices))
     if rehearsal.is_rehearsing.get():
         raise rehearsal.RehearsalOver
@@ -226,7 +235,11 @@ def _do_autotuning(
 ) -> Any:
     """Stock waits here for the candidates that it started, and then times those not marked as failed."""
     session = scope.current()
-    contest = _find(session.contests.get((name, inputs_key), ()), choices) if session else None
+    contest = (
+        _find(session.contests.get((name, inputs_key), ()), choices)
+        if session and not session.holds_gpu
+        else None
+    )
     if session and contest and contest.decision:
         contest.decision.hurry()
         rehearsal.use_the_wait(session, contest.decision.done)
@@ -292,16 +305,19 @@ def _make_benchmark_fn(
         which = [list(contest.entrants).index(choice.hash_key()) for choice in wanted]
         key = benches.key(contest.key, which, kwargs.get("hint_override"))
         return dict(
-            zip(wanted, decide_here(session, key, wanted[0].layout.device.index, measure)[0], strict=True)
+            zip(wanted, decide_here(session, key, wanted[0].layout.device.index, measure), strict=True)
         )
 
     return timings
 
 
 def _tuning_pool(original: Callable[..., Any]) -> Any:
-    """``autotune_in_subproc`` starts stock's pool with a call whose result it drops."""
+    """``autotune_in_subproc`` starts stock's pool with a call whose result it drops.
+
+    Later versions really use that pool for CUTLASS candidates, which can ruin a CUDA context.
+    """
     session = scope.current()
-    return original() if session is None or session.is_serial else None
+    return original() if session is None or session.is_serial or session.holds_gpu else None
 
 
 _SELECTOR = "torch._inductor.select_algorithm:AlgorithmSelectorCache."

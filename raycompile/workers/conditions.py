@@ -23,6 +23,7 @@ _OPTIONS = (
     "inductor_default_autotune_warmup",
     "inductor_default_autotune_rep",
     "autotune_cudagraph_benchmarking",
+    "autotune_cudagraph_benchmarking_iters",
 )
 
 

@@ -1,5 +1,7 @@
 """Whole graphs from the store."""
 
+import platform
+
 import pytest
 import torch
 from torch._dynamo.utils import counters as torch_counters
@@ -89,17 +91,17 @@ def test_what_keeps_graphs_apart(new_machine, request):
         assert (run().graph_cache_hits, raycompile.stats().cache_hits) == (0, 0)
 
     new_machine()
-    request.addfinalizer(lambda threads=torch.get_num_threads(): torch.set_num_threads(threads))
-    torch.set_num_threads(torch.get_num_threads() + 1)
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(threads + 1)
     assert not run().graph_cache_hits
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 ISAs")
 def test_two_isas_use_one_store(new_machine, monkeypatch):
     isas = [str(isa).split()[0] for isa in cpu_vec_isa.valid_vec_isa_list()]
-    if not {"avx2", "avx512"} <= set(isas):
-        pytest.skip("needs a CPU with AVX-512")
     hits = []
-    for isa in ("avx512", "avx2", "avx512", "avx2"):
+    for isa in [*sorted({"avx512", "avx2"} & set(isas), reverse=True), "default"][:2] * 2:
         new_machine()
         monkeypatch.setenv("ATEN_CPU_CAPABILITY", isa)
         hits.append(bool(run().graph_cache_hits))

@@ -10,8 +10,9 @@ import psutil
 import pytest
 import torch
 from torch._inductor import config
+from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch._inductor.select_algorithm import TritonTemplateKernel
+from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateKernel
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -132,6 +133,33 @@ def test_running_out_of_memory_is_no_verdict_on_a_candidate(stopwatch):
     stopwatch.set_fault("if config.get('num_warps') == 2: raise torch.OutOfMemoryError('full')")
     assert len(tune_only({})) == 3
     assert raycompile.stats().fallback_reasons == {"tuning_actor_failed": 1}
+
+
+def test_a_gpu_on_which_everything_crashes_is_no_verdict_either(stopwatch):
+    stopwatch.set_fault("os.abort()")
+    assert len(tune_only({})) == 3
+    assert raycompile.stats().fallback_reasons == {"tuning_actor_failed": 1}
+
+
+def test_a_subgraph_candidate_is_compiled_and_timed_here_while_the_gpu_is_held(stopwatch):
+    """A GEMM with a long inner dimension may be split, which Inductor compiles in the middle of timing."""
+    subgraphs = []
+
+    def time_them(choices, *args, **kwargs):
+        for choice in choices:
+            if isinstance(choice, SubgraphChoiceCaller):
+                subgraphs.append(choice)
+                choice._compile_for_benchmarking()
+        return dict.fromkeys(choices, 1.0)
+
+    options = {**fake_gpu.FEW_CANDIDATES, **DESCEND, "triton.num_decompose_k_splits": 1}
+    with mock.patch.object(AlgorithmSelectorCache, "benchmark_in_current_process", side_effect=time_them):
+        compile_only(
+            lambda a, b: a @ b @ a[:, :32], (32, 4096), (4096, 32), dtype=torch.float16, options=options
+        )
+    assert subgraphs
+    assert raycompile.stats().fallback_reasons == {"cannot_be_sent": 1}
+    assert raycompile.stats().benchmarked_remote
 
 
 def test_kernels_are_searched_ahead_and_loaded_with_their_winner(stopwatch, loaded, built_here):
