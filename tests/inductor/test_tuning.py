@@ -83,7 +83,7 @@ def test_a_decision_is_made_once_whatever_the_gpus_index(stopwatch, empty_caches
     assert (len(stopwatch.timings()), raycompile.stats().decisions_joined) == (4, 1)
 
     empty_caches(on_the_cluster_too=False)
-    tune_only({"autotune_local_cache": False})
+    tune_only({"autotune_local_cache": False, "fx_graph_cache": False})
     assert (len(stopwatch.timings()), raycompile.stats().decisions_joined) == (8, 0)
 
 
@@ -155,7 +155,7 @@ def test_a_subgraph_candidate_is_compiled_and_timed_here_while_the_gpu_is_held(s
     options = {**fake_gpu.FEW_CANDIDATES, **DESCEND, "triton.num_decompose_k_splits": 1}
     with mock.patch.object(AlgorithmSelectorCache, "benchmark_in_current_process", side_effect=time_them):
         compile_only(
-            lambda a, b: a @ b @ a[:, :32], (32, 4096), (4096, 32), dtype=torch.float16, options=options
+            lambda a, b, c: a @ b @ c, (32, 4096), (4096, 32), (32, 32), dtype=torch.float16, options=options
         )
     assert subgraphs
     assert raycompile.stats().fallback_reasons == {"cannot_be_sent": 1}
@@ -192,7 +192,7 @@ def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch
     assert first.benchmarked_local > 4
     empty_caches(on_the_cluster_too=False)
     second = search()
-    assert (second.benchmarked_local, second.decisions_joined) == (0, first.decisions_made)
+    assert (second.benchmarked_local, second.benchmarked_remote, second.decisions_joined) == (0, 0, 2)
 
 
 def test_a_later_layer_reuses_the_candidates_and_gets_stocks_code(stopwatch, empty_caches):
@@ -258,17 +258,17 @@ def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):
     assert sorted(place[1:] for place in places) == [(marked.name, "0"), (marked.name, "1")]
 
 
-def test_a_timing_under_other_load_is_not_stored(stopwatch, tmp_path):
-    def stored_after(options):
-        raycompile.configure(store=(store := tmp_path / str(len(options))))
-        tune_only(options)
+def test_a_timing_under_other_load_is_not_stored(stopwatch, empty_caches):
+    def stored():
+        raycompile.configure(store=(store := empty_caches() / "store"))
+        tune_only({})
         raycompile.shutdown()
+        assert raycompile.stats().decisions_made == 1
         return len(list(store.glob("v1/tuning/*/*")))
 
-    assert stored_after({}) == 1
+    assert stored() == 1
     stopwatch.set_fault("from raycompile.workers import gpu_load; gpu_load.is_shared = lambda: True")
-    assert stored_after({"test_configs.max_mm_configs": 2}) == 0
-    assert raycompile.stats().decisions_made == 2
+    assert stored() == 0
 
 
 def test_a_rank_that_is_parked_in_a_collective_is_not_waited_for(cluster, stopwatch, tmp_path):
