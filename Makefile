@@ -12,7 +12,7 @@ example: $(ENV)/.ready
 	$(ENV)/bin/python examples/quick_start.py
 
 test: $(ENV)/.ready
-	$(ENV)/bin/python -m pytest $(TESTS)
+	$(ENV)/bin/python -m pytest -n 2 --dist loadfile --durations 10 $(TESTS)
 
 lint: $(ENV)/.ready
 	$(ENV)/bin/ruff check .

@@ -42,7 +42,7 @@ setup_commands:
   - sudo apt-get update && sudo apt-get install -y g++ python3-venv
   - python3 -m venv ~/uv && ~/uv/bin/pip install uv
   - ~/uv/bin/uv venv --allow-existing --python 3.12.3 ~/env
-  - ~/uv/bin/uv pip install --python ~/env 'ray[default,client]==2.61.0' torch==2.14.1 cloudpickle filelock boto3
+  - ~/uv/bin/uv pip install --python ~/env 'ray[default,client]==2.61.0' torch==2.14.1 filelock cloudpickle platformdirs boto3
   - grep -q env/bin/activate ~/.bashrc || echo '. ~/env/bin/activate' >>~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []

@@ -10,8 +10,6 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 
-import platformdirs
-
 from raycompile.errors import RaycompileError
 from raycompile.jobs.stored import KINDS, Name
 from raycompile.store import entry
@@ -31,6 +29,8 @@ class StoreError(RaycompileError):
 
 
 def default_location() -> str:
+    import platformdirs  # A head node that lacks it loses only the default store.
+
     return str(platformdirs.user_cache_path("raycompile") / "store")
 
 

@@ -13,6 +13,7 @@ from tests.support.cluster import can_hide_folders
 
 
 @pytest.mark.skipif(not can_hide_folders(), reason="needs mount namespaces")
+@pytest.mark.any_torch
 def test_it_builds_cpp_and_triton_kernels(new_cluster, empty_caches, tmp_path_factory, request):
     cluster = new_cluster(0)
     # That node has no raycompile either, unless this is an ordinary install: the package has to travel.

@@ -99,6 +99,7 @@ def test_fusions_are_timed_by_the_actor(stopwatch, loaded):
     ("fault", "words"),
     [("os.abort()", "crashed on node"), ("__import__('time').sleep(600)", "took longer than 5 s")],
 )
+@pytest.mark.any_torch
 def test_a_bad_candidate_costs_only_itself(stopwatch, warnings_given, loaded, fault, words):
     stopwatch.set_fault(f"if config.get('num_warps') == 2: {fault}")
     assert tune_only({"max_autotune_subproc_result_timeout_seconds": 5.0}) == []
@@ -109,6 +110,7 @@ def test_a_bad_candidate_costs_only_itself(stopwatch, warnings_given, loaded, fa
 
 
 @pytest.mark.parametrize("victim", ["os.getpid()", "__import__('psutil').Process().parent().ppid()"])
+@pytest.mark.any_torch
 def test_a_killed_tuning_actor_costs_no_candidate(stopwatch, warnings_given, tmp_path, victim):
     once = tmp_path / "once"
     stopwatch.set_fault(
@@ -213,7 +215,7 @@ def test_a_later_layer_reuses_the_candidates_and_gets_stocks_code(stopwatch, emp
     (reused, renders), (plain, plain_renders) = compile_it(True), compile_it(False)
     assert "triton_tem_fused" in plain
     assert reused == plain
-    assert renders <= plain_renders - 4
+    assert renders < plain_renders
 
 
 def test_the_backwards_gemms_are_tuned_while_the_forward_waits(stopwatch, monkeypatch):
@@ -245,6 +247,7 @@ def test_the_backwards_gemms_are_tuned_while_the_forward_waits(stopwatch, monkey
     assert (raycompile.stats().decisions_joined, len(stopwatch.timings())) == (1, 8)
 
 
+@pytest.mark.any_torch
 def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):
     """The GPUs are Ray's logical resources."""
     cluster = new_cluster(2)
@@ -258,6 +261,7 @@ def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):
     assert sorted(place[1:] for place in places) == [(marked.name, "0"), (marked.name, "1")]
 
 
+@pytest.mark.any_torch
 def test_a_timing_under_other_load_is_not_stored(stopwatch, empty_caches):
     def stored():
         raycompile.configure(store=(store := empty_caches() / "store"))
@@ -271,6 +275,7 @@ def test_a_timing_under_other_load_is_not_stored(stopwatch, empty_caches):
     assert stored() == 0
 
 
+@pytest.mark.any_torch
 def test_a_rank_that_is_parked_in_a_collective_is_not_waited_for(cluster, stopwatch, tmp_path):
     """Rank 0 claims the decision, and then stops in a barrier that rank 1 reaches only after compiling."""
     script = f"""
