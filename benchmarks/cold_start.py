@@ -98,7 +98,8 @@ def _rows(workload, runs):
             f"| {workload} | {side} | {seconds:.1f} | {seconds / median(base, 'seconds'):.2f}x "
             f"| {step_ms:.2f} | {step_ms / median(base, 'step_ms'):.3f}x "
             f"| {', '.join(f'{error:.1e}' for error in errors if error is not None)} "
-            f"| {stats['compiled_remote']} | {stats['compiled_local']} | {stats['benchmarked_remote'] + stats['benchmarked_local']} |"
+            f"| {stats['compiled_remote']} | {stats['compiled_local']} "
+            f"| {stats['benchmarked_remote'] + stats['benchmarked_local']} |"
         )
 
 
@@ -121,9 +122,7 @@ def main(workloads, sides, repeat, log, then_warm):
         raise click.BadParameter(f"{unknown.pop()!r} is not one of {', '.join(WORKLOADS)}")
     workloads = workloads or (["gpt2", "bart", "llama"] if torch.cuda.is_available() else ["distilgpt2"])
     click.echo(f"torch {torch.__version__}, {CORES} cores, median of {repeat}\n")
-    click.echo(
-        "| Workload | Side | Seconds | Ratio | Step, ms | Ratio | Error against eager | Remote | Local | Timed |"
-    )
+    click.echo("| Workload | Side | Seconds | Ratio | Step, ms | Ratio | Error | Remote | Local | Timed |")
     click.echo("|---" * 10 + "|")
     for workload in workloads:
         runs = {}

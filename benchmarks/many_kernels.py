@@ -35,7 +35,7 @@ def _sources():
 
 
 def build_all(cluster, count):
-    """Build `count` kernels with fallback off. Yields, for each, whether its binary holds its own constant."""
+    """Build `count` kernels with fallback off. Yields whether each binary holds its own constant."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(
             cluster.client_env, TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=f"{folder}/triton"

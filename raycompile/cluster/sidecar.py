@@ -230,7 +230,7 @@ def _installed(ask: Ask, files: bytes | None) -> bool:
 
 
 def _with_binary(measure: Measure) -> Measure:
-    """Read here, since every system call costs a thread of the busy driver a wait for the interpreter lock."""
+    """Read here, since in the busy driver each system call would cost a wait for the interpreter lock."""
     trial = measure.job.build
     assert isinstance(trial, Trial)
     with contextlib.suppress(OSError):  # Without it, the tuning actor builds the kernel again.

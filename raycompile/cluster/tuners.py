@@ -78,7 +78,7 @@ class Tuners:
                 self._tuners.pop(tuner.name).stop()
 
     async def place(self, client: str, pool: str, node: str, place: Place) -> Seat | None:
-        """The actor for one decision. Marked GPUs of the asker's model take turns, or else its own is used."""
+        """The actor for one decision. Marked GPUs of the asker's model take turns. Else its own is used."""
         if marked := await self._marked_for(pool, place):
             for tuner in marked:
                 self._get_ready(tuner, place)

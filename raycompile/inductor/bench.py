@@ -109,7 +109,7 @@ class Bench:
     def ask(self, question: Question, line: str, may_borrow: bool, decision: "Decision") -> Future[Any]:
         """Ask for work on a GPU, once that is free to be used.
 
-        Each line has only a few questions in flight, so that a decision which is awaited can go past the rest.
+        Each line has only a few questions in flight, so that an awaited decision can go past the rest.
         """
 
         def may_go() -> bool:

@@ -30,7 +30,7 @@ def _times_fusions() -> bool:
 
 
 def _start(session: Session, module: Any, spills_allowed: int = _SPILLS_ALLOWED) -> Decision | None:
-    """Time the module that the scheduler has made for this purpose, after its kernel's search if it has one."""
+    """Time a module that the scheduler has made to be timed, after its kernel's search if it has one."""
     kernel = module.triton_
     if not triton_builds.can_send(session, kernel) or not (bench := session.bench(kernel.device_props.index)):
         return None
@@ -76,7 +76,7 @@ def _try_to_start(session: Session, module: Any, *args: int) -> Decision | None:
 
 
 def _possible_fusions(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    """For each of these that has a template, the scheduler will stop to tune and time the other node alone."""
+    """For each pair that has a template, the scheduler will stop to tune and time the other node alone."""
     pairs = original(scheduler, *args, **kwargs)
     session = scope.current()
     if session is not None and not session.is_serial and _times_fusions():

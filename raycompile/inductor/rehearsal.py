@@ -1,7 +1,7 @@
 """Starts on the backward graph's GEMMs while the forward graph waits for its own.
 
-Stock does not look at the backward graph before the first ``backward()``. We lower each of its GEMMs alone, as
-far as its candidates. What comes of that is found later by content, so a wrong guess only wastes idle cores.
+Stock does not look at the backward graph before the first ``backward()``. We lower each of its GEMMs alone,
+as far as its candidates. The results are found later by content, so a wrong guess only wastes idle cores.
 """
 
 import contextlib

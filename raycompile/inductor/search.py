@@ -1,4 +1,4 @@
-"""The search for a kernel's best config: among Inductor's first choices, and then by its coordinate descent."""
+"""The search for a kernel's best config: among Inductor's first choices, then by coordinate descent."""
 
 import copy
 import json
@@ -136,7 +136,7 @@ class Lookahead:
 
 
 def start(session: Session, kernel: Any, inputs: Callable[[], str]) -> Decision | None:
-    """Search on a tuning actor, with the made-up inputs of the ``get_args`` in the source that ``inputs`` adds.
+    """Search on a tuning actor, on random inputs. ``inputs`` gives any source that ``get_args`` needs.
 
     Resolves to the winner's description.
     """

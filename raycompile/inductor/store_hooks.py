@@ -1,7 +1,7 @@
 """Hooks that put the store behind Inductor's and AOTAutograd's caches of whole graphs, and its CPU probes.
 
-An entry goes into the local cache folder, and Inductor's own guards decide whether it is used. So its switches
-hold, and a remote cache of the user's own is left as it is.
+An entry goes into the local cache folder, and Inductor's own guards decide whether it is used. So its
+switches hold, and a remote cache of the user's own is left as it is.
 """
 
 import contextlib

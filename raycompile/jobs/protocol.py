@@ -89,7 +89,7 @@ class Place:
     gpu: Gpu
 
     may_use_gpu: bool
-    """If so, the asker's GPU is lent from now until Reclaim. If not, this only says that decisions are coming."""
+    """If so, the asker's GPU is lent until Reclaim. If not, this only says that decisions are coming."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
     "RAYC" | 1 | seconds since 1970 when written (8 bytes, big-endian) | SHA-256 | zlib stream
 
-The SHA-256 covers ``KIND/KEY``, the 13 bytes before it and the zlib stream, so a file under another name is damaged.
+The SHA-256 covers ``KIND/KEY``, the 13 bytes before it and the zlib stream,
+so a file under another name is damaged.
 """
 
 import hashlib

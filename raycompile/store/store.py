@@ -109,7 +109,7 @@ class Store:
                     yield name, file
 
     def prune(self, max_bytes: int) -> int:
-        """Remove what was used least recently, and what killed writers left. Returns how many entries went."""
+        """Remove what was used least recently, and what killed writers left. Counts the former."""
         total = removed = 0
         for file in sorted(self._files.walk(_ENTRIES), key=lambda file: -file.used_at):
             if name_at(file.path):

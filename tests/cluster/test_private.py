@@ -67,7 +67,8 @@ def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(shop, plain_
 @pytest.mark.skipif(not shutil.which("strace") or os.getuid(), reason="needs strace and root")
 def test_it_contacts_nothing_outside(shop, plain_env):
     """In a network of its own, so that even a failure of this test reaches nobody."""
-    up = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x41))"
+    up = "import fcntl, socket, struct;"
+    up += "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x41))"
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,bind", "-o", shop.folder / "trace"]
     inside = ["unshare", "--net", "sh", "-ec", '"$0" -c "$1"; shift; exec "$@"', sys.executable, up]
     script = shop.script("assert answer(shop.submit(1)) == 1")

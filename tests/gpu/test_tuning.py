@@ -83,7 +83,7 @@ def test_flex_attention_is_tuned_here_and_counted():
 def test_tuning_from_a_ray_actor_that_holds_the_only_gpu(new_cluster):
     script = f"""
 import os, ray
-env = {{"PYTHONPATH": os.pathsep.join([os.getcwd(), os.environ.get("PYTHONPATH", "")]), "RAYCOMPILE_FALLBACK": "0"}}
+env = {{"PYTHONPATH": os.getcwd() + ":" + os.environ.get("PYTHONPATH", ""), "RAYCOMPILE_FALLBACK": "0"}}
 ray.init({new_cluster(4, "--num-gpus=1").address!r}, runtime_env={{"env_vars": env}})
 @ray.remote(num_gpus=1)
 class Trainer:
@@ -98,7 +98,8 @@ assert stats.benchmarked_remote >= 9 and not stats.benchmarked_local, stats
 
 def test_another_process_on_the_gpu_is_noticed():
     eventually(lambda: not any(gpu_load.is_shared() for _ in range(5)))
-    load = "import torch\nx = torch.randn(8192, 8192, device='cuda'); x @ x; print(flush=True)\nwhile True: x @ x"
+    load = "import torch\nx = torch.randn(8192, 8192, device='cuda')\n"
+    load += "x @ x; print(flush=True)\nwhile True: x @ x"
     with subprocess.Popen([sys.executable, "-c", load], stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()

@@ -290,7 +290,8 @@ fake_gpu.install(pytest.MonkeyPatch())
 raycompile.configure(address={cluster.address!r}, fallback=False)
 if rank == 0:
     time_all = template_hooks._time_all
-    template_hooks._time_all = lambda *args: (distributed.barrier(), distributed.barrier(), time_all(*args))[2]
+    barrier = distributed.barrier
+    template_hooks._time_all = lambda *args: (barrier(), barrier(), time_all(*args))[2]
     fake_gpu.tune_only({{}})
 else:
     distributed.barrier()

@@ -102,7 +102,8 @@ def test_readers_see_only_whole_entries_among_writers_and_eviction(tmp_path):
 
 def test_a_writer_killed_midway_leaves_the_old_entry_and_its_litter_is_pruned(tmp_path):
     (store := Store(str(tmp_path))).put(name(0), b"old", NO_CAP)
-    limit = "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL); resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))"
+    limit = "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL);"
+    limit += "resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))"
     script = WRITER.replace("while True", f"{limit}\nwhile True")
     assert subprocess.run([sys.executable, "-c", script, tmp_path, "a"]).returncode == -signal.SIGXFSZ
     (partial,) = tmp_path.rglob("partial.*")

@@ -52,7 +52,8 @@ def test_ddp_and_fsdp2_on_two_ranks(run_python, tmp_path):
             os.environ["TORCHINDUCTOR_CACHE_DIR"] += "+"
             before = raycompile.stats()
             compiled = list(losses(wrap, lambda model: torch.compile(model, backend="raycompile")))
-            torch.testing.assert_close(compiled, list(losses(wrap, lambda model: model)), atol=1e-5, rtol=1e-4)
+            eager = list(losses(wrap, lambda model: model))
+            torch.testing.assert_close(compiled, eager, atol=1e-5, rtol=1e-4)
             served = [s.compiled_remote + s.deduplicated + s.cache_hits for s in (before, raycompile.stats())]
             assert served[1] - served[0] >= 2 and not raycompile.stats().compiled_local, raycompile.stats()
         distributed.destroy_process_group()
