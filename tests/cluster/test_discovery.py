@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import raycompile
+from raycompile.jobs.toolchain import Toolchain
 from tests.support.cluster import eventually, free_port
 from tests.support.shop import answer
 
@@ -85,12 +87,23 @@ def _other_ray(shop, cluster, monkeypatch):
     return rf"(?s){importlib.metadata.version('ray')}.*2\.99\.0"
 
 
+def _other_python(shop, cluster, monkeypatch):
+    """The sidecar's interpreter gives another patch version."""
+    version = "import collections, sys; fields = 'major minor micro releaselevel serial'\n"
+    version += "sys.version_info = collections.namedtuple('V', fields)(*sys.version_info[:2], 99, 'final', 0)"
+    (shop.folder / "sitecustomize.py").write_text(version)
+    monkeypatch.setenv("PYTHONPATH", str(shop.folder))
+    return rf"(?s)Python: {platform.python_version()}.*Python: 3\.\d+\.99"
+
+
 def _other_torch(shop, cluster, monkeypatch):
     shop.toolchain = replace(shop.toolchain, facts=(*shop.toolchain.facts, ("torch", "1.13.0")))
     return r"it has torch 2\.\d+.*, and the job needs 1\.13\.0"
 
 
-@pytest.mark.parametrize("fault", [_dead_address, _silent_address, _wrong_token, _other_ray, _other_torch])
+@pytest.mark.parametrize(
+    "fault", [_dead_address, _silent_address, _wrong_token, _other_ray, _other_python, _other_torch]
+)
 def test_without_fallback_the_error_names_the_cause(shop, cluster, monkeypatch, fault):
     shop.address = cluster.address
     with pytest.raises(raycompile.ClusterUnavailableError, match=fault(shop, cluster, monkeypatch)):
@@ -122,6 +135,18 @@ def test_nodes_without_the_compiler_get_no_job(shop, new_cluster, warnings_given
         lambda: answer(shop.submit(next(numbers), fallback=True)) and raycompile.stats().compiled_remote
     )
     assert {run.node for run in shop.runs()} == {"here", fit.name}
+
+
+def test_two_versions_of_torch_are_served_side_by_side(shop, cluster):
+    shop.address, builds = cluster.address, []
+    for number in (1, 2):
+        (torch := shop.folder / f"site{number}" / "torch").mkdir(parents=True)
+        (torch / "version.py").write_text(f"__version__ = '9.{number}'\n")
+        places = replace(shop.toolchain.asker, torch=str(torch))
+        shop.toolchain = Toolchain.describe("cpp", ["compiler", "torch"], {}, places)
+        builds.append(shop.submit(7))
+    assert list(map(answer, builds)) == [7, 7]
+    assert (raycompile.stats().compiled_remote, len({run.builder for run in shop.runs()})) == (2, 2)
 
 
 def test_two_releases_share_a_cluster_and_the_first_may_exit(shop, new_cluster):
