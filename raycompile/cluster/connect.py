@@ -16,7 +16,6 @@ from raycompile.jobs.protocol import Hello
 NAMESPACE = "raycompile"
 
 _JOIN_S = 9.0
-_JOIN_AS_RAY_CLIENT_S = 30.0
 _START_S = 90.0
 _STUCK_S = 10.0
 _ALIVE = 2  # In Ray's ActorTableData.ActorState.
@@ -57,7 +56,7 @@ class Connection:
         import ray
 
         is_ray_client = address.startswith("ray://")
-        seconds = _START_S if is_private else _JOIN_AS_RAY_CLIENT_S if is_ray_client else _JOIN_S
+        seconds = _START_S if is_private or is_ray_client else _JOIN_S
         with deadline(seconds, f"the cluster at {address} did not let us join"):
             try:
                 ray.init(

@@ -78,12 +78,13 @@ class Fleet:
         """Match the number of actors to the jobs at hand, and to ``warm``, the wish for jobs to come."""
         queued = self._queue.queued()
         kept: set[_Worker] = set()
-        for need, count in ((self._queue.running() + queued) | warm).items():
+        at_hand = self._queue.running() + queued
+        for need in at_hand | warm:
             if self.unfit_everywhere(need):
                 continue  # Demand would only make the autoscaler add more nodes of the same kind.
             shunned = frozenset(self._queue.unfit.get(need, ()))
             cpus = sum(count for node, count in self._cpus.items() if node not in shunned)
-            count = min(count, cpus + _MAX_PENDING if queued[need] else max(cpus, 1))
+            count = max(min(at_hand[need], cpus + _MAX_PENDING), min(warm[need], max(cpus, 1)))
             have = [worker for worker in self._workers.values() if self._may_serve(worker, need, shunned)]
             have.sort(key=lambda worker: (worker.node is None, -worker.used_at))
             kept.update(have[:count])

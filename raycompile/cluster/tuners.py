@@ -39,6 +39,7 @@ class _Tuner:
 
     options: dict[str, Any]
     used_at: float
+    asked_at: float = 0.0
     down_until: float = 0.0
     actor: Any = None
     model: "asyncio.Future[str] | None" = None
@@ -128,20 +129,22 @@ class Tuners:
         tuners = [self._tuner(f"marked {index}", None, pool, **reserve) for index in range(self._marked)]
         for tuner in tuners:
             if tuner.model is None:
-                tuner.model = asyncio.ensure_future(self._ask_model(tuner))
-        models = [await tuner.model for tuner in tuners if tuner.model]
-        return [
-            tuner
-            for tuner, model in zip(tuners, models, strict=True)
-            if model == place.gpu.model
-            and place.toolchain not in tuner.unfit
-            and tuner.down_until <= self._clock.now()
-        ]
+                tuner.model, tuner.asked_at = asyncio.ensure_future(self._ask_model(tuner)), self._clock.now()
+        # One that is not placed by then is left to come later. Someone else may hold its GPU.
+        for tuner in tuners:
+            if tuner.model and (wait_s := tuner.asked_at + _PLACEMENT_S - self._clock.now()) > 0:
+                await asyncio.wait([tuner.model], timeout=wait_s)
+        return [tuner for tuner in tuners if self._suits(tuner, place)]
+
+    def _suits(self, tuner: _Tuner, place: Place) -> bool:
+        is_same_model = (
+            tuner.model is not None and tuner.model.done() and tuner.model.result() == place.gpu.model
+        )
+        return is_same_model and place.toolchain not in tuner.unfit and tuner.down_until <= self._clock.now()
 
     @staticmethod
     async def _ask_model(tuner: _Tuner) -> str:
-        """Empty if the actor is not placed in time, as when someone else holds that GPU."""
-        model = await _ask(tuner, tuner.start().model.remote(), _PLACEMENT_S)
+        model = await _ask(tuner, tuner.start().model.remote(), None)
         return model if isinstance(model, str) else ""
 
     def _get_ready(self, tuner: _Tuner, place: Place) -> None:
@@ -181,7 +184,7 @@ class Tuners:
         return outcome
 
 
-async def _ask(tuner: _Tuner, call: Any, timeout_s: float) -> Any:
+async def _ask(tuner: _Tuner, call: Any, timeout_s: float | None) -> Any:
     """The actor's answer, or else an outcome that says it is lost."""
     try:
         return await asyncio.wait_for(asyncio.wrap_future(call.future()), timeout_s)

@@ -29,7 +29,7 @@ def uses_the_cluster_again(shop):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_work_in_flight_is_sent_again(shop, new_cluster, warnings_given, victim, how):
     shop.address = (cluster := new_cluster(2)).address
-    builds = [shop.submit(number, shop.at_gate) for number in range(5)]
+    builds = [shop.submit(number, shop.at_gate, max_workers=2) for number in range(5)]
     shop.running(0)
     (process,) = sidecars() if victim == "sidecar" else cluster.processes("ray::Coordinator")
     send([process], how)
@@ -92,12 +92,14 @@ def test_the_jobs_of_a_lost_node_move_to_another(shop, new_cluster, fault):
     assert (stats.compiled_remote, stats.compiled_local, stats.retries) == (3, 0, 1)
 
 
-def test_rays_memory_monitor_costs_a_retry(shop, new_cluster):
+def test_a_node_whose_memory_monitor_kills_every_worker_ends_no_job(shop, new_cluster):
     shop.address = (cluster := new_cluster(0)).address
     cluster.add_node(1, env={"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"})
     build = shop.submit(7, on_nodes(HANG), fallback=True, worker_wait_s=20)
     assert answer(build) == 7
     assert raycompile.stats().compiled_local == 1
+    log = "".join(file.read_text() for file in cluster.folder.glob("ray/session_latest/logs/raylet*.out"))
+    assert "running low on memory" in log or "Killing" in log
 
 
 def test_an_empty_cluster_keeps_the_demand_for_a_later_node(shop, new_cluster):

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import psutil
@@ -19,10 +20,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import raycompile
 from raycompile.cluster.tuners import MARK
-from raycompile.inductor import graph_hooks, rehearsal, scope
+from raycompile.inductor import bench, graph_hooks, rehearsal, scope
 from raycompile.inductor.bench import Bench
+from raycompile.settings import resolve
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors
+from tests.support.cluster import eventually
 from tests.support.fake_gpu import compile_only, tune_only
 from tests.support.fake_timing import BEST, Stopwatch
 
@@ -250,12 +253,17 @@ def test_the_backwards_gemms_are_tuned_while_the_forward_waits(stopwatch, monkey
 @pytest.mark.any_torch
 def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):
     """The GPUs are Ray's logical resources."""
-    cluster = new_cluster(2)
+    cluster = new_cluster(2, "--num-gpus=1")
     marked = cluster.add_node(0, num_gpus=2, resources={MARK: 2})
     cluster.add_node(0, num_gpus=1, resources={MARK: 1}, env={"TEST_GPU_MODEL": "NVIDIA A10"})
-    cluster.add_node(0, num_gpus=1)
     (stopwatch := Stopwatch(cluster.folder)).reset()
     raycompile.configure(address=cluster.address)
+
+    def both_are_starting():
+        bench.warm(resolve())
+        return len(marked.processes("raycompile.workers.serve")) == 2
+
+    eventually(lambda: both_are_starting() or time.sleep(1), 120)
     compile_only(kernels.two_kernels, (64, 512), (4096,), options=DESCEND)
     places = {(timing.kernel, timing.node, timing.gpu) for timing in stopwatch.timings()}
     assert sorted(place[1:] for place in places) == [(marked.name, "0"), (marked.name, "1")]

@@ -33,7 +33,7 @@ def test_without_triton_a_cpu_model_compiles_quietly(run_python):
     block = "import sys; sys.modules['triton'] = None"
     done = run_python(f"{block}{COMPILE}assert stats.compiled_remote == 1", sys.executable, "-Wignore")
     # torch has its own say on such a host, as it has with backend="inductor".
-    assert [line for line in done.stderr.splitlines() if " torch/utils/" not in line] == []
+    assert [line for line in done.stderr.splitlines() if "torch/utils/" not in line] == []
 
 
 def test_without_triton_a_gpu_model_gets_one_clear_error(run_python):
