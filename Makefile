@@ -3,6 +3,9 @@ PYTHON ?= python3
 TORCH ?=
 TESTS ?=
 
+# Without cached bytecode, every process that imports torch or Ray starts several times slower.
+unexport PYTHONDONTWRITEBYTECODE
+
 UV := .venv/uv/bin/uv
 ENV := .venv/torch$(TORCH)
 
