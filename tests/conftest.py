@@ -144,15 +144,16 @@ def faulty_ptxas(tmp_path, monkeypatch):
     """Returns a function that makes ptxas run a line of shell first, for PTX that has the given text."""
 
     def install(text, fault):
-        from triton import knobs
+        from triton.backends.nvidia.compiler import get_ptxas
 
         from raycompile.inductor.triton_jobs import choose_tools
 
         choose_tools()
         script = tmp_path / "ptxas"
         check = f'for a; do case "$a" in *.ptx) if grep -q "{text}" "$a"; then {fault}; fi;; esac; done'
-        script.write_text(f'#!/bin/sh\n{check}\nexec {knobs.nvidia.ptxas.path} "$@"\n')
+        script.write_text(f'#!/bin/sh\n{check}\nexec {get_ptxas(90).path} "$@"\n')
         script.chmod(0o755)
-        monkeypatch.setenv("TRITON_PTXAS_PATH", str(script))
+        for variable in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):  # Triton 3.9 reads the second.
+            monkeypatch.setenv(variable, str(script))
 
     return install
