@@ -94,7 +94,6 @@ class Bench:
         torch.cuda.synchronize(index)
         gpu = _describe(index)
         has_room = torch.cuda.mem_get_info(index)[0] >= _CONTEXT_BYTES
-        self.index = index
         self.place = Place(_toolchain(), gpu if has_room else replace(gpu, name=""), may_use_gpu=True)
         self.scope = scope_of_results(index)
         self.conditions = pickle.dumps(conditions.read())
