@@ -5,13 +5,13 @@ import contextlib
 import os
 import traceback
 from collections import Counter
-from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from raycompile.clock import AwakeClock
+from raycompile.cluster.background import spawn
 from raycompile.cluster.fleet import Fleet
 from raycompile.cluster.queue import Need, Queue
 from raycompile.cluster.recent import Recent
@@ -69,7 +69,6 @@ class Coordinator:
         self._shelves: Any = None
         self._recent = Recent()
         self._set_nodes(ray.nodes())
-        self._tasks: set[asyncio.Task[None]] = set()
         self._upkeep: asyncio.Future[tuple[None, None]] | None = None
 
     async def join(self, client: str, pool: str, node: str, needs_shelves: bool) -> Any:
@@ -90,7 +89,7 @@ class Coordinator:
         if self._members.pop(client, None):
             self._queue.drop_client(client)
             self._recent.drop_client(client)
-            self._spawn(self._tuning.drop_client(client))
+            spawn(self._tuning.drop_client(client))
             used = {
                 Need(member.pool, toolchain) for member in self._members.values() for toolchain in member.warm
             }
@@ -119,7 +118,7 @@ class Coordinator:
                     self._queue.cancel(client, ticket)
                     self._recent.on_cancel(client, ticket)
                 case Call():
-                    self._spawn(self._reply(client, member, request))
+                    spawn(self._reply(client, member, request))
         self._fleet.dispatch()
 
     async def poll(self, client: str) -> list[Notice]:
@@ -140,10 +139,6 @@ class Coordinator:
             reply = Reply(call.number, error=f"{type(error).__name__}: {error}")
         if client in self._members:
             self._notify(client, reply)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.ensure_future(work))
-        task.add_done_callback(self._tasks.discard)
 
     def _set_nodes(self, nodes: list[dict[str, Any]]) -> None:
         self._fleet.set_nodes(nodes)

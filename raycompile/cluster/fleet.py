@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from ray.exceptions import OutOfMemoryError, RayError
 
 from raycompile.clock import AwakeClock
 from raycompile.cluster.actor import CompileActor
+from raycompile.cluster.background import spawn
 from raycompile.cluster.queue import Assignment, Need, Queue
 from raycompile.jobs.job import Outcome, Verdict
 
@@ -50,7 +51,6 @@ class Fleet:
         self._on_change = on_change
         self._workers: dict[int, _Worker] = {}
         self._ids = itertools.count()
-        self._tasks: set[asyncio.Task[None]] = set()
         self._cpus: dict[str, int] = {}
         self._hosts: dict[str, str] = {}
         self._failed_starts: dict[str, tuple[float, str]] = {}
@@ -72,7 +72,7 @@ class Fleet:
 
     def dispatch(self) -> None:
         for assignment in self._queue.assign():
-            self._spawn(self._build(self._workers[assignment.worker], assignment))
+            spawn(self._build(self._workers[assignment.worker], assignment))
 
     def scale(self, warm: Counter[Need]) -> None:
         """Match the number of actors to the jobs at hand, and to ``warm``, the wish for jobs to come."""
@@ -112,7 +112,7 @@ class Fleet:
                 self._remove(worker, "nobody wants its job")
             elif now - worker.heard_at > _PING_AFTER_S and not worker.is_pinged:
                 worker.is_pinged = True
-                self._spawn(self._ping(worker))
+                spawn(self._ping(worker))
 
     @staticmethod
     def _may_serve(worker: _Worker, need: Need, shunned: frozenset[str]) -> bool:
@@ -136,7 +136,7 @@ class Fleet:
                 next(self._ids), _RemoteActor.options(**options).remote(), need.pool, shunned, now, now
             )
             self._workers[worker.id] = worker
-            self._spawn(self._prepare(worker, need))
+            spawn(self._prepare(worker, need))
             started.append(worker)
         return started
 
@@ -197,8 +197,3 @@ class Fleet:
             self._queue.remove_worker(worker.id, Outcome(verdict, host, detail=why))
             self.dispatch()
             self._on_change()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.ensure_future(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)

@@ -27,8 +27,8 @@ class StoreAccess:
         self.actor: Future[Any] = Future()
 
     def get(self, spec: StoreSpec, names: Sequence[Name]) -> list[bytes | None]:
-        found = {name: self._prefetched.pop(name, None) for name in names}
-        wanted = [name for name, value in found.items() if value is None]
+        wanted = [name for name in names if name not in self._prefetched]
+        found = {name: self._prefetched.pop(name, None) for name in dict.fromkeys(names)}
         if wanted and not self._is_resting(spec, "get"):
             self._is_here(spec) or self.actor.result()  # The sidecar has deadlines of its own for these.
             try:
@@ -39,6 +39,7 @@ class StoreAccess:
         return [found[name] for name in names]
 
     def prefetch(self, spec: StoreSpec, names: Sequence[Name]) -> None:
+        """The next ``get`` of each name has this answer, a miss too."""
         self._prefetched.update(zip(names, self.get(spec, names), strict=True))
 
     def put(self, spec: StoreSpec, name: Name, value: bytes, replace: bool = False) -> None:

@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raycompile.clock import AwakeClock
 from raycompile.cluster.actor import TuningActor
+from raycompile.cluster.background import spawn
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.protocol import Place, Seat
 from raycompile.jobs.toolchain import Toolchain
@@ -65,7 +66,6 @@ class Tuners:
         self._tuners: dict[str, _Tuner] = {}
         self._marked = 0
         self._turns = itertools.count()
-        self._chores: set[asyncio.Future[Any]] = set()
 
     def set_nodes(self, nodes: list[dict[str, Any]]) -> None:
         resources = [node["Resources"] for node in nodes if node["Alive"]]
@@ -156,8 +156,7 @@ class Tuners:
                     await self._prepare(tuner, place.toolchain)
 
         if not tuner.turn.locked() or tuner.prepared is None:
-            self._chores.add(chore := asyncio.ensure_future(get_ready()))
-            chore.add_done_callback(self._chores.discard)
+            spawn(get_ready())
 
     async def _prepare(self, tuner: _Tuner, toolchain: Toolchain) -> Outcome | None:
         """Have torch imported, which is not to count against a trial's time. Returns why not, if so."""

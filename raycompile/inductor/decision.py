@@ -23,7 +23,7 @@ from raycompile.client.calls import NoAnswerError
 from raycompile.client.ticket import Build, BuildInProcessError
 from raycompile.errors import CompileTimeoutError, RaycompileError
 from raycompile.inductor.bench import AbandonedError, Bench
-from raycompile.inductor.futures import StopTuning, inductor_error
+from raycompile.inductor.futures import HurriedFuture, StopTuning, inductor_error
 from raycompile.inductor.session import Session
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.protocol import Claim, Measure, Priority, Publish, Seat
@@ -44,7 +44,7 @@ class TimeItHereError(Exception):
         self.reason = reason
 
 
-class Decision(Future[Any]):
+class Decision(HurriedFuture):
     """Runs ``work`` on a thread of its own, unless another rank does. Resolves to None if no actor could."""
 
     def __init__(
@@ -79,15 +79,17 @@ class Decision(Future[Any]):
             for part in self._parts:
                 part.hurry()
 
-    def result(self, timeout: float | None = None) -> Any:
-        self.hurry()
-        return super().result(timeout)
-
     # What `work` uses.
 
     @property
     def priority(self) -> Priority:
         return Priority.AWAITED if self.is_awaited else Priority.NEEDED
+
+    def take_part(self, part: "Decision") -> Any:
+        """Wait for a decision that this one builds on, without hurrying it."""
+        result = Future.result(part)
+        self._is_sound &= part._is_sound
+        return result
 
     def wants(self, build: Build) -> None:
         self._builds.append(build)

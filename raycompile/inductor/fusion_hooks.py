@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from torch._inductor import config, ir
@@ -12,7 +11,7 @@ from torch._inductor.codecache import PyCodeCache
 from raycompile.inductor import bench as benches
 from raycompile.inductor import rehearsal, scope, search, triton_builds
 from raycompile.inductor.decision import Decision, TimeItHereError, decide_here
-from raycompile.inductor.futures import KernelFuture, tuning
+from raycompile.inductor.futures import HurriedFuture, tuning
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 from raycompile.jobs.protocol import Priority
@@ -48,11 +47,11 @@ def _start(session: Session, module: Any, spills_allowed: int = _SPILLS_ALLOWED)
     def time(decision: Decision) -> float:
         chosen, candidate = configs[0], only
         if inner is not None:
-            if (winner := Future.result(inner)) is None:  # Without hurrying it.
+            if (found := decision.take_part(inner)) is None:
                 if inner.unsafe:
                     return math.inf
                 raise TimeItHereError("needs_real_inputs")
-            chosen = search.revive(winner, chosen)
+            chosen = search.revive(found["winner"], chosen)
             with tuning():
                 candidate = triton_builds.start(session, kernel, chosen, decision.priority)
         assert candidate is not None
@@ -117,7 +116,7 @@ def _compile_kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 def _as_completed(original: Callable[..., Any], futures: Any, *args: Any, **kwargs: Any) -> Any:
     """The scheduler waits here for pending fusions, without calling ``result``."""
     for future in futures:
-        if isinstance(future, KernelFuture):
+        if isinstance(future, HurriedFuture):
             future.hurry()
     return original(futures, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 """The futures that Inductor holds, and the errors that it expects from them."""
 
+import abc
 import contextlib
 import shlex
 import threading
@@ -82,7 +83,18 @@ def wait_for(session: Session, build: Build) -> str | None:
     return None
 
 
-class KernelFuture(Future[Any]):
+class HurriedFuture(Future[Any], abc.ABC):
+    """Work that goes to the front of every queue once somebody waits for it."""
+
+    @abc.abstractmethod
+    def hurry(self) -> None: ...
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.hurry()
+        return super().result(timeout)
+
+
+class KernelFuture(HurriedFuture):
     """All the builds of one kernel. Resolves as stock's pool does, to ``(kernel, microseconds)``."""
 
     def __init__(self, session: Session, kernel: Any, builds: Sequence[Build], configs: int = 1) -> None:
@@ -100,10 +112,6 @@ class KernelFuture(Future[Any]):
 
     def hurry(self) -> None:
         self._session.hurry(self._builds)
-
-    def result(self, timeout: float | None = None) -> Any:
-        self.hurry()
-        return super().result(timeout)
 
     def _on_build(self, _build: Future[float]) -> None:
         with self._counting:

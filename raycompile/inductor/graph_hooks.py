@@ -12,7 +12,7 @@ from torch.utils._triton import has_triton_package
 from raycompile.errors import RaycompileError
 from raycompile.inductor import cpp_jobs, scope
 from raycompile.inductor.collector import collecting_less
-from raycompile.inductor.futures import KernelFuture, tuning_may_stop
+from raycompile.inductor.futures import HurriedFuture, tuning_may_stop
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 
@@ -74,7 +74,7 @@ def _start_pool(original: Callable[[Any], None], cls: Any) -> None:
 def _wait(original: Callable[..., None], compiler: Any, names: dict[str, Any]) -> None:
     """The generated module waits here for all its kernels, one after another."""
     held = [value.future for value in list(names.values()) if type(value).__name__ == "LambdaFuture"]
-    futures = [future for future in held if isinstance(future, KernelFuture)]
+    futures = [future for future in held if isinstance(future, HurriedFuture)]
     for future in futures:
         future.hurry()
     if (session := scope.current()) is not None and session.gemms_to_come:

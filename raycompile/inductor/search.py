@@ -138,7 +138,7 @@ class Lookahead:
 def start(session: Session, kernel: Any, inputs: Callable[[], str]) -> Decision | None:
     """Search on a tuning actor, on random inputs. ``inputs`` gives any source that ``get_args`` needs.
 
-    Resolves to the winner's description.
+    Resolves to the descriptions of the ``winner``, and of the ``unsafe`` configs that crashed or hung.
     """
     if (bench := session.bench(kernel.device_props.index)) is None:
         return None
@@ -163,7 +163,7 @@ class _Search:
     def _priority_of_neighbours(self) -> Priority:
         return Priority.AWAITED if self._decision.is_awaited else Priority.SPECULATIVE
 
-    def run(self, decision: Decision) -> str:
+    def run(self, decision: Decision) -> dict[str, object]:
         self._decision = decision
         try:
             best, best_ms = self._best_of_first()
@@ -171,7 +171,7 @@ class _Search:
                 best = self._descend(best, best_ms)
         finally:
             self._ahead.keep_only()
-        return describe(best)
+        return {"winner": describe(best), "unsafe": list(decision.unsafe)}
 
     def _best_of_first(self) -> tuple[Any, float]:
         timings = {describe(config): (config, self._time(config)) for config in self._configs}

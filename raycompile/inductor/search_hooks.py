@@ -6,7 +6,9 @@ beside all the others. The rest are timed at their first launch, with their buil
 
 import itertools
 import logging
+import math
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -20,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from raycompile.inductor import bench, scope, search, triton_builds, triton_hooks
 from raycompile.inductor.decision import Decision, decide_here
-from raycompile.inductor.futures import KernelFuture, tuning, tuning_may_stop
+from raycompile.inductor.futures import HurriedFuture, KernelFuture, tuning, tuning_may_stop
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 from raycompile.inductor.triton_builds import holding
@@ -34,8 +36,11 @@ _MOST_GUESSES = 24
 
 _descending: ContextVar[Any] = ContextVar("raycompile_descending", default=None)
 
+# By kernel: the configs that crashed or hung on an actor, which the search at its first launch passes over.
+_unsafe: "weakref.WeakKeyDictionary[Any, set[object]]" = weakref.WeakKeyDictionary()
 
-class _Searched(KernelFuture):
+
+class _Searched(HurriedFuture):
     """A kernel that is loaded with its winner alone. If the search gives none, it is loaded as any other.
 
     A winner that is not final is one more config for the search at the first launch. That search then tends
@@ -43,7 +48,7 @@ class _Searched(KernelFuture):
     """
 
     def __init__(self, session: Session, kernel: Any, decision: Decision, is_final: bool) -> None:
-        Future.__init__(self)
+        super().__init__()
         self._session, self._kernel, self._decision = session, kernel, decision
         self._loading: KernelFuture | None = None
         self._is_final, self._is_awaited = is_final, False
@@ -65,8 +70,10 @@ class _Searched(KernelFuture):
     def _on_decided(self, decision: Future[Any]) -> None:
         kernel = self._kernel
         try:
-            if (description := Future.result(decision)) is not None:
-                winner = search.revive(description, kernel.configs[0])
+            found = Future.result(decision)
+            _shun(kernel, set(found["unsafe"]) if found else self._decision.unsafe)
+            if found is not None:
+                winner = search.revive(found["winner"], kernel.configs[0])
                 if not self._is_final:
                     kernel.configs = list(
                         {search.describe(it): it for it in (*kernel.configs, winner)}.values()
@@ -89,6 +96,12 @@ class _Searched(KernelFuture):
             self.set_exception(error)
         else:
             self.set_result(Future.result(loading))
+
+
+def _shun(kernel: Any, unsafe: set[object]) -> None:
+    """If every config is unsafe, the fault lies with the made-up inputs or with that GPU."""
+    if safe := [config for config in kernel.configs if search.describe(config) not in unsafe]:
+        kernel.configs, _unsafe[kernel] = safe, unsafe
 
 
 def _dependence_on_data(generator: Any) -> str:
@@ -114,7 +127,7 @@ def _define_kernel(
     def inputs() -> str:
         return f"\n{kernel.imports_for_benchmark_kernel()}{kernel.codegen_kernel_benchmark(0).getvalue()}"
 
-    def submit(session: Session, loaded: Any) -> KernelFuture:
+    def submit(session: Session, loaded: Any) -> HurriedFuture:
         try:
             if (
                 session.is_tuning_widely
@@ -208,6 +221,8 @@ def _descend(
     ahead = search.Lookahead(session, kernel, lambda: Priority.AWAITED)
 
     def time_one(config: Any) -> float:
+        if search.describe(config) in _unsafe.get(kernel, ()):
+            return math.inf
         counters.add("benchmarked_local")
         ms: float = func(config)
         if looks_ahead:

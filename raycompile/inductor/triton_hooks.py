@@ -14,7 +14,7 @@ from typing import Any
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from raycompile.inductor import scope, triton_builds, triton_jobs
-from raycompile.inductor.futures import KernelFuture, is_tuning, wait_for
+from raycompile.inductor.futures import HurriedFuture, KernelFuture, is_tuning, wait_for
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import SERIAL, Session
 from raycompile.inductor.triton_builds import before_compile, capture, holding
@@ -40,7 +40,7 @@ def submit_kernel(session: Session, kernel: Any) -> KernelFuture:
     return KernelFuture(session, kernel, builds, len(configs))
 
 
-submitter: ContextVar[Callable[[Session, Any], KernelFuture]] = ContextVar(
+submitter: ContextVar[Callable[[Session, Any], HurriedFuture]] = ContextVar(
     "raycompile_submitter", default=submit_kernel
 )
 

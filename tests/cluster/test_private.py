@@ -51,8 +51,7 @@ def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(shop, plain_
         assert hosts
         assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
 
-        port = re.search(r"--gcs_server_port=(\d+)", " ".join(gcs.cmdline()))[1]
-        port = port if port != "0" else gcs.net_connections()[0].laddr.port
+        (port,) = {link.laddr.port for link in gcs.net_connections() if link.status == psutil.CONN_LISTEN}
         with pytest.raises(raycompile.ClusterUnavailableError, match="token"):
             shop.submit(3, address=f"127.0.0.1:{port}").result(60)
 

@@ -23,6 +23,7 @@ from raycompile.cluster.tuners import MARK
 from raycompile.inductor import bench, graph_hooks, rehearsal, scope
 from raycompile.inductor.bench import Bench
 from raycompile.settings import resolve
+from raycompile.store.store import Store
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.cluster import eventually
@@ -56,9 +57,13 @@ def loaded(monkeypatch):
     return found
 
 
+def fields(config):
+    return {"XBLOCK": config.kwargs["XBLOCK"], "num_warps": config.num_warps}
+
+
 def winner(kernel):
     (launcher,) = kernel.launchers
-    return {"XBLOCK": launcher.config.kwargs["XBLOCK"], "num_warps": launcher.config.num_warps}
+    return fields(launcher.config)
 
 
 @pytest.mark.parametrize("options", [{}, {"autotune_in_subproc": True, "autotune_multi_device": True}])
@@ -198,6 +203,31 @@ def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch
     empty_caches(on_the_cluster_too=False)
     second = search()
     assert (second.benchmarked_local, second.benchmarked_remote, second.decisions_joined) == (0, 0, 2)
+
+
+@pytest.mark.any_torch
+def test_a_config_that_crashed_ahead_is_not_tried_at_the_first_launch(stopwatch, loaded):
+    stopwatch.set_fault(f"if config == {BEST}: os.abort()")
+    compile_only(lambda x: x.gather(0, x.long()), (4096,), options=DESCEND)
+    assert BEST in [timing.config for timing in stopwatch.timings()]
+    with mock.patch.object(
+        CachingAutotuner, "bench", autospec=True, side_effect=CachingAutotuner.bench
+    ) as spy:
+        loaded[-1].run(stream=0)
+    tried = [fields(call.args[1].config) for call in spy.call_args_list]
+    assert len(tried) > 2
+    assert BEST not in tried
+
+
+@pytest.mark.any_torch
+def test_a_fusion_whose_search_crashed_is_not_stored(stopwatch, empty_caches):
+    raycompile.configure(store=(store := empty_caches() / "store"))
+    stopwatch.set_fault("if 'XBLOCK' in config: os.abort()")
+    tune_only({"benchmark_epilogue_fusion": True, **DESCEND})
+    raycompile.shutdown()
+    stored = [Store(str(store)).get(name) for name, _ in Store(str(store)).entries(["tuning"])]
+    assert stored
+    assert b"Infinity" not in stored
 
 
 def test_a_later_layer_reuses_the_candidates_and_gets_stocks_code(stopwatch, empty_caches):
