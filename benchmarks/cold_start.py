@@ -70,12 +70,24 @@ def _busy():
 
 
 SIDES = {"stock": _stock, "running": _running, "private": _private, "busy": _busy}
+PRIMED = ["running+header", "stock+probes", "running+probes", "private+probes"]
+
+
+def _prime(backend, env):
+    """Compile another function, so that the header and the probes are there."""
+    script = f"import torch; torch.compile(lambda x: x.sin(), backend={backend!r})(torch.ones(64))"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | env, check=True)
 
 
 def _run(workload, side, then_warm):
     """Yields each run with its name."""
-    with tempfile.TemporaryDirectory() as folder, SIDES[side]() as (backend, env):
+    kind, _, has = side.partition("+")
+    with tempfile.TemporaryDirectory() as folder, SIDES[kind]() as (backend, env):
         caches = cold_environment(folder)
+        if has == "header":
+            _prime(backend, cold_environment(folder) | env | {"RAYCOMPILE_STORE_MODE": "off"})
+        elif has == "probes":
+            _prime(backend, caches | env)
         yield side, first_step(workload, backend, caches | env)
         if then_warm and side == "stock":
             yield "stock, own caches warm", first_step(workload, backend, caches | env)
@@ -105,7 +117,14 @@ def _rows(workload, runs):
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1)
-@click.option("--side", "sides", multiple=True, type=click.Choice(list(SIDES)), help="Default: all but busy.")
+@click.option(
+    "--side",
+    "sides",
+    multiple=True,
+    type=click.Choice([*SIDES, *PRIMED]),
+    help="Default: stock, running and private. With +header the node has the precompiled header. "
+    "With +probes the verdicts on the CPU are cached too.",
+)
 @click.option(
     "--repeat", default=3, show_default=True, type=click.IntRange(1), help="Runs to take the median of."
 )

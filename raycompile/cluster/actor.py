@@ -2,12 +2,14 @@
 
 import os
 import subprocess
+from dataclasses import replace
 
 import ray
 
-from raycompile.jobs.job import Job, Outcome
+from raycompile.jobs import archive
+from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome
 from raycompile.jobs.toolchain import Toolchain
-from raycompile.workers.builder import Builder
+from raycompile.workers.builder import Builder, build_aside
 
 # A graph can mix Triton and C++, and two jobs with different settings can share a cluster.
 _BUILDERS_KEPT = 2
@@ -23,8 +25,17 @@ class CompileActor:
         """This node's id, and what keeps it from building with ``toolchain``, if anything."""
         return ray.get_runtime_context().get_node_id(), self._builder(toolchain).prepare()
 
-    def build(self, job: Job, timeout_s: float) -> tuple[Outcome, bytes]:
-        return self._builder(job.toolchain).build(job, timeout_s)
+    def build(self, jobs: tuple[Job, ...], timeout_s: float) -> tuple[Outcome | bytes, ...]:
+        """The outcome, which all the jobs share, and then the files of each."""
+        builder = self._builder(jobs[0].toolchain)
+        if len(jobs) == 1:
+            return builder.build(jobs[0], timeout_s)
+        batch = CppBatch(tuple(job.build for job in jobs if isinstance(job.build, CppBuild)))
+        outcome, files = builder.build(replace(jobs[0], build=batch), timeout_s)
+        return outcome, *(archive.unpack(files).values() if files else [b""] * len(jobs))
+
+    def precompile(self, header: Job) -> None:
+        build_aside(header)
 
     def ping(self) -> None:
         """Answered on a second thread, even during a build."""

@@ -41,7 +41,7 @@ class Connection:
     """This process as a driver of the cluster, and as a client of its coordinator."""
 
     def __init__(self, hello: Hello, deadline: Deadline, on_found: Callable[[bool], None]) -> None:
-        """``on_found`` is told whether the cluster is the private one, before anything slow is done."""
+        """``on_found`` is told whether the cluster is the private one, and may hold up all that is slow."""
         self._release = release()
         self.client = os.urandom(8).hex()
         # The coordinator will outlive this job, so it must inherit nothing from it.

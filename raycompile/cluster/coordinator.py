@@ -16,6 +16,7 @@ from raycompile.cluster.fleet import Fleet
 from raycompile.cluster.queue import Need, Queue
 from raycompile.cluster.recent import Recent
 from raycompile.cluster.tuning import Tuning
+from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import (
     Ask,
     Call,
@@ -57,6 +58,8 @@ class _Member:
 
     warm: dict[Toolchain, tuple[int, float]] = field(default_factory=dict)
     """Each toolchain that it has used: how many workers to keep ready, and until when."""
+
+    header: Job | None = None
 
 
 class Coordinator:
@@ -102,7 +105,8 @@ class Coordinator:
         self._tuning.heard_from(client)
         for request in requests:
             match request:
-                case Warm(toolchain, max_workers):
+                case Warm(toolchain, max_workers, header):
+                    member.header = header or member.header
                     member.warm[toolchain] = (min(max_workers, _MAX_WARM), until)
                     member.has_news.set()
                     self._scale()
@@ -173,12 +177,17 @@ class Coordinator:
     def _scale(self) -> None:
         now = self._clock.now()
         warm: Counter[Need] = Counter()
+        headers: dict[tuple[Need, str], Job] = {}
         for member in self._members.values():
             for toolchain, (count, until) in member.warm.items():
                 if now < until:
                     need = Need(member.pool, toolchain)
                     warm[need] = max(warm[need], count)
+                    if member.header is not None and member.header.toolchain == toolchain:
+                        headers[need, member.header.key] = member.header
         self._fleet.scale(warm)
+        for (need, _), header in headers.items():
+            self._fleet.precompile(need, header)
 
     async def _keep_up(self) -> None:
         used_at = self._clock.now()

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -14,8 +14,8 @@ from ray.exceptions import OutOfMemoryError, RayError
 from raycompile.clock import AwakeClock
 from raycompile.cluster.actor import CompileActor
 from raycompile.cluster.background import spawn
-from raycompile.cluster.queue import Assignment, Need, Queue
-from raycompile.jobs.job import Outcome, Verdict
+from raycompile.cluster.queue import Assignment, Need, Pool, Queue
+from raycompile.jobs.job import Job, Outcome, Verdict
 
 IDLE_S = 10.0
 _IDLE_WHEN_OTHERS_WAIT_S = 1.0
@@ -34,7 +34,7 @@ _RemoteActor = ray.remote(CompileActor)
 class _Worker:
     id: int
     actor: Any
-    pool: str
+    pool: Pool
     shunned: frozenset[str]
     used_at: float
     heard_at: float
@@ -42,6 +42,13 @@ class _Worker:
     """None until the actor is ready."""
 
     is_pinged: bool = False
+
+    headers: set[str] = field(default_factory=set)
+    """Those that it was told to precompile for its node."""
+
+    @property
+    def name(self) -> str:
+        return f"compile-{self.id}"
 
 
 class Fleet:
@@ -53,7 +60,7 @@ class Fleet:
         self._ids = itertools.count()
         self._cpus: dict[str, int] = {}
         self._hosts: dict[str, str] = {}
-        self._failed_starts: dict[str, tuple[float, str]] = {}
+        self._failed_starts: dict[Pool, tuple[float, str]] = {}
 
     def set_nodes(self, nodes: list[dict[str, Any]]) -> None:
         self._hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
@@ -67,8 +74,19 @@ class Fleet:
             return unfit[next(iter(self._cpus))]
         return None
 
-    def trouble(self, pool: str) -> str:
-        return self._failed_starts[pool][1] if pool in self._failed_starts else ""
+    def trouble(self, runtime_env: str) -> str:
+        return next(
+            (why for pool, (_, why) in self._failed_starts.items() if pool.runtime_env == runtime_env), ""
+        )
+
+    def precompile(self, need: Need, header: Job) -> None:
+        """Have it done once on each node that has a worker for ``need``."""
+        workers = [worker for worker in self._workers.values() if worker.pool == need.pool]
+        spared = {None, *self._queue.unfit.get(need, ())}
+        spared |= {worker.node for worker in workers if header.key in worker.headers}
+        for worker in {worker.node: worker for worker in workers if worker.node not in spared}.values():
+            worker.headers.add(header.key)
+            worker.actor.precompile.remote(header)
 
     def dispatch(self) -> None:
         for assignment in self._queue.assign():
@@ -127,7 +145,8 @@ class Fleet:
         options = {
             "num_cpus": 1,
             "max_concurrency": 2,
-            "runtime_env": json.loads(need.pool),
+            "runtime_env": json.loads(need.runtime_env),
+            "memory": need.pool.memory or None,
             "label_selector": {"ray.io/node-id": f"!in({','.join(sorted(shunned))})"} if shunned else None,
         }
         started = []
@@ -161,10 +180,9 @@ class Fleet:
 
     async def _build(self, worker: _Worker, assignment: Assignment) -> None:
         worker.used_at = self._clock.now()
-        # Two results, so that the files go to the sidecars without being unpacked here.
-        reply, archive = worker.actor.build.options(num_returns=2).remote(
-            assignment.job, assignment.timeout_s
-        )
+        # The files are results of their own, so that they go to the sidecars without being unpacked here.
+        build = worker.actor.build.options(num_returns=1 + len(assignment.jobs))
+        reply, *archives = build.remote(assignment.jobs, assignment.timeout_s)
         try:
             outcome = await reply
         except RayError as error:
@@ -174,7 +192,8 @@ class Fleet:
             return
         if worker.id in self._workers:
             worker.used_at = worker.heard_at = self._clock.now()
-            self._queue.finish(worker.id, outcome, archive if outcome.verdict is Verdict.BUILT else None)
+            outcome = replace(outcome, seconds=outcome.seconds / len(archives), worker=worker.name)
+            self._queue.finish(worker.id, outcome, archives if outcome.verdict is Verdict.BUILT else ())
             self.dispatch()
 
     async def _ping(self, worker: _Worker) -> None:

@@ -100,7 +100,7 @@ def _start_ray(folder: str, token: str) -> Any:
         HOME=folder,
         RAY_TMPDIR=folder,
         RAY_AUTH_TOKEN=token,
-        RAY_worker_niceness="0",  # At Ray's 15, a busy host would starve the coordinator.
+        RAY_worker_niceness="0",  # With Ray's 15 more, a busy host would starve the coordinator.
         PYTHONPATH=os.pathsep.join(sys.path),
     )
     from ray._private.node import Node
@@ -124,6 +124,7 @@ def main(fd: int) -> None:
     """The keeper."""
     listener = socket.socket(fileno=fd)
     listener.set_inheritable(False)
+    os.nice(5)  # Ray starts half a dozen processes at once, which must not take the driver's core.
     temp = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="rayc-", dir=temp if len(temp) <= _LONGEST_TEMP_PARENT else "/tmp")
     guard = Guard(os.getpgrp(), folder)  # Ray's processes are in this process's group.

@@ -5,8 +5,10 @@ ask -> a lane of its client (by priority and need) -> assign -> a worker -> fini
              `----------------- crashed, lost or unfit ------------'
 """
 
+import itertools
+import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,26 +19,37 @@ from raycompile.jobs.toolchain import Toolchain
 MAX_TRIES = {Verdict.CRASHED: 3, Verdict.LOST: 8}
 """Losses are not the kernel's fault. They are bounded only so that every job ends."""
 
+MAX_BATCH = 16
+
+
+class Pool(NamedTuple):
+    """What a worker was started with."""
+
+    runtime_env: str
+    memory: int = 0
+
 
 class Need(NamedTuple):
     """What a job asks of a worker."""
 
-    pool: str
-    """The ``runtime_env`` that the worker was started with."""
-
+    runtime_env: str
     toolchain: Toolchain
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.runtime_env, self.toolchain.memory)
 
 
 class Assignment(NamedTuple):
     worker: int
-    job: Job
+    jobs: tuple[Job, ...]
     timeout_s: float
 
 
 @dataclass(eq=False)
 class _Client:
     name: str
-    pool: str
+    runtime_env: str
     max_workers: int = 1
     running: int = 0
     waiters: dict[int, "_Waiter"] = field(default_factory=dict)
@@ -62,9 +75,12 @@ class _Entry:
     failures: Counter[Verdict] = field(default_factory=Counter)
     failed_on: set[str] = field(default_factory=set)
 
+    goes_alone: bool = False
+    """It was in a run that failed. One of several jobs is never charged for that."""
+
 
 class _Run(NamedTuple):
-    entry: _Entry
+    entries: list[_Entry]
     waiter: _Waiter
     timeout_s: float
 
@@ -72,7 +88,7 @@ class _Run(NamedTuple):
 class _Site(NamedTuple):
     """Workers at one site are interchangeable."""
 
-    pool: str
+    pool: Pool
     node: str
 
 
@@ -93,8 +109,8 @@ class Queue:
         self.unfit: dict[Need, dict[str, str]] = {}
         """The nodes that cannot meet each need, and why."""
 
-    def add_client(self, name: str, pool: str) -> None:
-        self._clients[name] = _Client(name, pool)
+    def add_client(self, name: str, runtime_env: str) -> None:
+        self._clients[name] = _Client(name, runtime_env)
 
     def drop_client(self, name: str) -> None:
         for waiter in list(self._clients.pop(name).waiters.values()):
@@ -104,7 +120,7 @@ class Queue:
         client = self._clients[name]
         client.max_workers = ask.max_workers
         entry = self._entries.setdefault(ask.job.key, _Entry(ask.job))
-        need = Need(client.pool, ask.job.toolchain)
+        need = Need(client.runtime_env, ask.job.toolchain)
         waiter = _Waiter(client, ask.ticket, entry, need, ask.priority, ask.timeout_s)
         client.waiters[ask.ticket] = waiter
         entry.waiters[waiter] = None
@@ -128,7 +144,7 @@ class Queue:
         if waiter := self._clients[name].waiters.get(ticket):
             self._forget(waiter)
 
-    def add_worker(self, worker: int, pool: str, node: str) -> None:
+    def add_worker(self, worker: int, pool: Pool, node: str) -> None:
         self._sites[worker] = site = _Site(pool, node)
         self._headcount[site] += 1
         self._idle.setdefault(site, []).append(worker)
@@ -149,29 +165,38 @@ class Queue:
         assignments = []
         for site in list(self._idle):
             while site in self._idle and (waiter := self._next_for(site)):
+                entries = [waiter.entry, *self._batched_with(waiter)]
                 # The worker that was last busy goes first, so that spare ones stay idle and can leave.
                 worker = self._take_idle(site, self._idle[site][-1])
-                assignments.append(self._start(worker, waiter))
+                assignments.append(self._start(worker, waiter, entries))
         return assignments
 
-    def finish(self, worker: int, outcome: Outcome, archive: object = None) -> None:
-        entry, chosen, timeout_s = self._runs.pop(worker)
+    def finish(self, worker: int, outcome: Outcome, archives: Sequence[object] = ()) -> None:
+        entries, chosen, timeout_s = self._runs.pop(worker)
         site = self._sites[worker]
         self._idle.setdefault(site, []).append(worker)
         chosen.client.running -= 1
-
-        answered = list(entry.waiters)
         if outcome.verdict is Verdict.UNFIT:
             self.mark_unfit(chosen.need, site.node, outcome)
-            answered = []
-        elif outcome.verdict is Verdict.TIMED_OUT:
-            answered = [waiter for waiter in answered if waiter.timeout_s <= timeout_s]
-        elif outcome.verdict in MAX_TRIES:
-            entry.failures[outcome.verdict] += 1
-            entry.failed_on.add(site.node)
-            if entry.failures[outcome.verdict] < MAX_TRIES[outcome.verdict]:
-                answered = []
 
+        for entry, archive in itertools.zip_longest(entries, archives):
+            answered = list(entry.waiters)
+            entry.goes_alone = True
+            if outcome.verdict is Verdict.UNFIT or (
+                len(entries) > 1 and outcome.verdict is not Verdict.BUILT
+            ):
+                answered = []
+            elif outcome.verdict is Verdict.TIMED_OUT:
+                answered = [waiter for waiter in answered if waiter.timeout_s <= timeout_s]
+            elif outcome.verdict in MAX_TRIES:
+                entry.failures[outcome.verdict] += 1
+                entry.failed_on.add(site.node)
+                if entry.failures[outcome.verdict] < MAX_TRIES[outcome.verdict]:
+                    answered = []
+            self._settle(entry, answered, outcome, archive)
+
+    def _settle(self, entry: _Entry, answered: list[_Waiter], outcome: Outcome, archive: object) -> None:
+        """The other waiters go back into the queue."""
         for index, waiter in enumerate(answered):
             self._forget(waiter)
             self._notify(waiter.client.name, Finished(waiter.ticket, outcome, index > 0, archive))
@@ -187,7 +212,7 @@ class Queue:
 
     def is_wasted(self, worker: int) -> bool:
         """It is building something that nobody waits for any more."""
-        return worker in self._runs and not self._runs[worker].entry.waiters
+        return worker in self._runs and not any(entry.waiters for entry in self._runs[worker].entries)
 
     def workers_for(self, need: Need) -> int:
         return sum(count for site, count in self._headcount.items() if self._fits(site, need))
@@ -207,7 +232,7 @@ class Queue:
                 for need, lane in lanes.items():
                     wanted[need] += (count := min(len(lane), room[client]))
                     room[client] -= count
-        distinct = len(self._entries) - len(self._runs)
+        distinct = len(self._entries) - sum(len(run.entries) for run in self._runs.values())
         return +Counter({need: min(count, distinct) for need, count in wanted.items()})
 
     def _fits(self, site: _Site, need: Need) -> bool:
@@ -230,16 +255,36 @@ class Queue:
                 ):
                     yield waiter
 
-    def _start(self, worker: int, chosen: _Waiter) -> Assignment:
-        entry = chosen.entry
-        for waiter in entry.waiters:
+    def _batched_with(self, chosen: _Waiter) -> list[_Entry]:
+        """When kernels outnumber free workers, each worker takes an even share of all that is left to do."""
+        first, need, client = chosen.entry, chosen.need, chosen.client
+        if not first.job.batch or first.goes_alone:
+            return []
+        lane = self._turns[chosen.priority][client][need]
+        idle = sum(len(workers) for site, workers in self._idle.items() if self._fits(site, need))
+        running = sum(len(run.entries) for run in self._runs.values() if run.waiter.client is client)
+        share = min(
+            len(lane) / min(idle, client.max_workers - client.running),
+            (len(lane) + running) / min(self.workers_for(need), client.max_workers),
+            MAX_BATCH,
+        )
+        near = dict.fromkeys(waiter.entry for waiter in itertools.islice(lane, 4 * MAX_BATCH))
+        alike = [
+            it for it in near if it.job.batch == first.job.batch and not it.goes_alone and it is not first
+        ]
+        return alike[: math.ceil(share) - 1]
+
+    def _start(self, worker: int, chosen: _Waiter, entries: list[_Entry]) -> Assignment:
+        waiters = [waiter for entry in entries for waiter in entry.waiters]
+        for waiter in waiters:
             self._dequeue(waiter)
             self._notify(waiter.client.name, Started(waiter.ticket))
-        entry.is_running = True
+            waiter.entry.is_running = True
         chosen.client.running += 1
-        timeout_s = min(waiter.timeout_s for waiter in entry.waiters)
-        self._runs[worker] = _Run(entry, chosen, timeout_s)
-        return Assignment(worker, replace(entry.job, toolchain=chosen.need.toolchain), timeout_s)
+        timeout_s = min(waiter.timeout_s for waiter in waiters)
+        self._runs[worker] = _Run(entries, chosen, timeout_s)
+        jobs = tuple(replace(entry.job, toolchain=chosen.need.toolchain) for entry in entries)
+        return Assignment(worker, jobs, timeout_s)
 
     def _take_idle(self, site: _Site, worker: int) -> int:
         self._idle[site].remove(worker)

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from multiprocessing import connection
@@ -24,7 +24,7 @@ from raycompile.cluster.connect import Connection
 from raycompile.cluster.discovery import NoClusterError
 from raycompile.cluster.store_access import StoreAccess
 from raycompile.jobs import archive
-from raycompile.jobs.job import Outcome, Verdict
+from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.protocol import (
     Ask,
     Call,
@@ -37,12 +37,15 @@ from raycompile.jobs.protocol import (
     Notice,
     NotStored,
     Prefetch,
+    Promote,
     Reply,
     Request,
     Requeued,
     StoreTrouble,
+    Warm,
 )
 from raycompile.jobs.trial import Trial
+from raycompile.workers.builder import build_aside
 
 _FETCH_S = 15.0
 _GOODBYE_S = 1.0
@@ -61,6 +64,7 @@ class Sidecar:
         self._asks: dict[int, Ask] = {}
         self._installers = ThreadPoolExecutor(4)
         self._cluster: Connection | None = None
+        self._is_needed = threading.Event()
 
     def run(self) -> None:
         self._or_give_up(self._run)
@@ -69,10 +73,16 @@ class Sidecar:
         hello = self._client.recv()
         for work in (self._read_client, self._look_up):
             threading.Thread(target=self._or_give_up, args=[work], daemon=True).start()
-        self._cluster = cluster = Connection(hello, self._deadline, self._store.is_head.set_result)
+        self._cluster = cluster = Connection(hello, self._deadline, self._on_found)
         self._store.actor.set_result(cluster.shelves)
         threading.Thread(target=self._or_give_up, args=[partial(self._forward, cluster)], daemon=True).start()
         self._poll(cluster)
+
+    def _on_found(self, is_private: bool) -> None:
+        """While the store has every answer, no private instance need start."""
+        self._store.is_head.set_result(is_private)
+        if is_private:
+            self._is_needed.wait()
 
     def _or_give_up(self, work: Callable[[], None]) -> None:
         try:
@@ -106,6 +116,8 @@ class Sidecar:
                 for request in self._client.recv():
                     if isinstance(request, Ask):
                         self._asks[request.ticket] = request
+                    elif isinstance(request, Warm) and request.header is not None:
+                        self._store.is_head.add_done_callback(partial(_precompile_if_here, request.header))
                     elif isinstance(request, Cancel):
                         self._asks.pop(request.ticket, None)
                     elif isinstance(request, Call) and isinstance(request.question, Measure):
@@ -153,6 +165,8 @@ class Sidecar:
                     self._asks.pop(request.ticket, None)
                 else:
                     self._outbox.put(request)
+                    if not isinstance(request, Promote | Cancel):
+                        self._is_needed.set()
 
     def _say_goodbye(self) -> NoReturn:
         threading.Timer(_GOODBYE_S + _LAST_WRITES_S, os._exit, [0]).start()
@@ -219,6 +233,12 @@ def _next_batch(requests: "queue.SimpleQueue[Request]") -> list[Request]:
     while not requests.empty() and len(batch) < _MAX_BATCH:
         batch.append(requests.get())
     return batch
+
+
+def _precompile_if_here(header: Job, is_private: Future[bool]) -> None:
+    """A private instance's only node is this machine, so the header need not wait for Ray to start."""
+    if is_private.result():
+        build_aside(header)
 
 
 def _installed(ask: Ask, files: bytes | None) -> bool:

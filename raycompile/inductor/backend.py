@@ -11,6 +11,7 @@ from raycompile.client import failures
 from raycompile.inductor import hooks, options, scope
 from raycompile.inductor.collector import collecting_less
 from raycompile.inductor.hook import Hook, UnsupportedError
+from raycompile.inductor.sketch import sketch
 from raycompile.report.counters import counters
 from raycompile.settings import Settings, resolve
 
@@ -78,39 +79,54 @@ def _hooks_are_in(settings: Settings) -> bool:
     return False
 
 
-def _tracing_starts(
-    original: Callable[..., None], graph: Any, code_options: Any, compiler_fn: Any, *args: Any, **kwargs: Any
-) -> None:
-    """Dynamo makes an OutputGraph as it starts on a frame, seconds before it calls the backend.
+def _compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Dynamo traces a frame within this call, for seconds before it calls the backend.
 
     That is when to start the cluster. ``torch.compile`` itself is too early: it is often a decorator on a
     function that this process never calls.
     """
-    wrapper = getattr(compiler_fn, "_torchdynamo_orig_backend", compiler_fn)
-    try:
-        if getattr(wrapper, "compiler_fn", None) is backend:
-            _warm(*_split_options(wrapper.kwargs.get("mode"), wrapper.kwargs.get("options")))
-        elif scope.is_everywhere() and isinstance(wrapper, torch._TorchCompileInductorWrapper):
-            _warm(wrapper, resolve())
-    except Exception:  # The backend will meet the same error, at a point where it can be raised.
-        log.debug("cannot start the cluster early", exc_info=True)
-    original(graph, code_options, compiler_fn, *args, **kwargs)
+    frame = dict(zip(_FRAME, args, strict=False)) | kwargs
+    wrapper = getattr(frame["compiler_fn"], "_torchdynamo_orig_backend", frame["compiler_fn"])
+    is_named = getattr(wrapper, "compiler_fn", None) is backend
+    if not is_named and not (
+        scope.is_everywhere() and isinstance(wrapper, torch._TorchCompileInductorWrapper)
+    ):
+        return original(*args, **kwargs)
+    with collecting_less():
+        remember = None
+        try:
+            how = (
+                _split_options(wrapper.kwargs.get("mode"), wrapper.kwargs.get("options"))
+                if is_named
+                else (wrapper, resolve())
+            )
+            remember = _warm(*how, frame)
+        except Exception:  # The backend will meet the same error, at a point where it can be raised.
+            log.debug("cannot start the cluster early", exc_info=True)
+        compiled = original(*args, **kwargs)
+    if remember is not None:
+        remember()
+    return compiled
 
 
-def _warm(stock: Any, settings: Settings) -> None:
-    if hooks.unsupported() is None:
+def _warm(stock: Any, settings: Settings, frame: Mapping[str, Any]) -> Callable[[], None] | None:
+    """Returns what to call once the frame is compiled."""
+    from raycompile.inductor.session import Session
+
+    with torch._inductor.config.patch(stock.config):
+        session = Session(settings)
+        key = repr((settings.namespace_or_user, stock.config, sketch(frame["code"], frame["locals"])))
+        session.look_for(key)  # The sidecar starts while the hooks go in.
+        if hooks.unsupported() is not None:
+            return None
         from raycompile.inductor import graph_hooks
-        from raycompile.inductor.session import WIDE_TUNING, Session
 
-        session = Session(settings, stock.config.get("compile_threads"))
-        will_tune = session.is_tuning_widely or any(map(stock.config.get, WIDE_TUNING))
-        graph_hooks.warm(session, torch.cuda.is_initialized(), will_tune)
+        graph_hooks.warm(session, torch.cuda.is_initialized())
+    return session.remember
 
+
+_FRAME = ("code", "globals", "locals", "builtins", "closure", "compiler_fn")
 
 # Without this hook the cluster starts with the first graph, which is only later.
 with contextlib.suppress(UnsupportedError):
-    Hook(
-        "torch._dynamo.output_graph:OutputGraph.__init__",
-        ("self", "code_options", "compiler_fn"),
-        _tracing_starts,
-    ).prepare()()
+    Hook("torch._dynamo.convert_frame:_compile", _FRAME, _compile_frame).prepare()()

@@ -27,6 +27,7 @@ from raycompile.workers import conditions
 
 if TYPE_CHECKING:
     from raycompile.inductor.decision import Decision
+    from raycompile.inductor.session import Session
 
 _CONTEXT_BYTES = 3 * 2**29  # A second CUDA context, with its libraries and Inductor's buffer for flushing L2.
 _WINDOW = 4
@@ -49,11 +50,12 @@ def _toolchain() -> Toolchain:
     return replace(triton_jobs.toolchain(), kind="tuning")
 
 
-def warm(settings: Settings) -> None:
+def warm(session: "Session") -> None:
     """Have the tuning actor import torch. It does not touch the GPU yet."""
     if not torch.version.hip:
         place = Place(_toolchain(), _describe(torch.cuda.current_device()), may_use_gpu=False)
-        registry.client_for(settings.address).call(place)
+        client = registry.client_for(session.settings.address)
+        session.unless_seen(lambda: client.call(place))
 
 
 @functools.cache

@@ -1,27 +1,47 @@
 """Hooks that send C++ builds to the cluster. Inductor's own code names, caches and loads the libraries."""
 
+import ast
+import contextvars
 import functools
 import logging
 import os
+import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch._inductor import codecache
+from torch._inductor.async_compile import AsyncCompile
 
 from raycompile.client.ticket import Build
 from raycompile.inductor import cpp_jobs, scope
-from raycompile.inductor.futures import KernelFuture, is_tuning, wait_for
+from raycompile.inductor.futures import KernelFuture, build_or_count, is_tuning
 from raycompile.inductor.hook import Hook
-from raycompile.inductor.session import SERIAL, Session
+from raycompile.inductor.session import Session
+from raycompile.jobs import archive
 from raycompile.jobs.protocol import Priority
 from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
 
 
+class _Library(NamedTuple):
+    path: str
+    builders: Sequence[Any]
+
+    build_here: Callable[[], None]
+    """Builds whatever is missing."""
+
+    def remove(self) -> None:
+        for builder in self.builders:
+            Path(builder.get_target_file_path()).unlink(missing_ok=True)
+
+
+_library: contextvars.ContextVar[_Library | None] = contextvars.ContextVar("raycompile_library", default=None)
+
+
 def _start(session: Session, builders: Sequence[Any]) -> Build:
-    # Inductor asks for a graph's libraries all together, just before it waits for them.
-    return session.submit(*cpp_jobs.job(builders), Priority.AWAITED, is_tuning.get())
+    return session.submit(*cpp_jobs.job(builders), Priority.NEEDED, is_tuning.get())
 
 
 def _precompile_header(original: Callable[..., str], header: str, *args: Any, **kwargs: Any) -> str:
@@ -36,8 +56,10 @@ def _submit(original: Callable[..., Any], cls: Any, task: Any) -> Any:
     """Stock runs ``task`` on a thread, and again on loading, when it finds the library and does nothing."""
     session = scope.current()
     is_cpp = isinstance(task, functools.partial) and task.func is codecache._worker_compile_cpp
-    if session is None or session.is_serial or not is_cpp:
+    if session is None or session.is_serial:
         return original(cls, task)
+    if not is_cpp:  # Its thread must have our scope.
+        return original(cls, functools.partial(contextvars.copy_context().run, task))
     try:
         builds = [_start(session, task.args[1])]
     except Exception:  # It shows again on loading.
@@ -47,27 +69,75 @@ def _submit(original: Callable[..., Any], cls: Any, task: Any) -> Any:
 
 
 def _compile(original: Callable[..., None], lock_path: str, cpp_builders: Sequence[Any]) -> None:
-    """Every library that Inductor loads passes through here."""
+    """Every library that Inductor loads passes through here, just before."""
     session = scope.current()
     target = cpp_builders[-1].get_target_file_path()
-    if session is not None and target.endswith(".so") and not os.path.exists(target):
-        reason = SERIAL if session.is_serial else _fetch(session, cpp_builders)
-        if reason is not None:
-            counters.add_local(reason)
+    if session is not None and target.endswith(".so"):
+        _library.set(_Library(target, cpp_builders, functools.partial(original, lock_path, cpp_builders)))
+        if not os.path.exists(target):
+            build_or_count(session, lambda: _start(session, cpp_builders))
     original(lock_path, cpp_builders)
 
 
-def _fetch(session: Session, builders: Sequence[Any]) -> str | None:
+def _load(original: Callable[..., Any], cls: Any, path: str, key: str) -> Any:
+    """Stock trusts any file that exists. We replace one that does not load, in the store too."""
+    session, library = scope.current(), _library.get()
+    if session is None or session.is_serial or library is None or library.path != path:
+        return original(cls, path, key)
     try:
-        build = _start(session, builders)
-    except Exception as error:
-        session.keep_here("cannot_be_sent", f"a C++ kernel cannot be sent ({type(error).__name__}: {error})")
-        return "cannot_be_sent"
-    return wait_for(session, build)
+        return original(cls, _if_whole(path), key)
+    except (ImportError, OSError) as error:
+        counters.warn_once("did_not_load", f"building a library again, because it does not load: {error}")
+    job, destination = cpp_jobs.job(library.builders)
+    library.remove()
+    build_or_count(session, lambda: session.submit(job, destination, Priority.AWAITED, False, afresh=True))
+    library.build_here()
+    try:
+        loaded = original(cls, path, key)
+    except (ImportError, OSError) as error:
+        session.keep_here("did_not_load", f"what the cluster builds for {job.name} does not load: {error}")
+        counters.add_local("did_not_load")
+        library.remove()
+        library.build_here()
+        loaded = original(cls, path, key)
+    files = {name: Path(destination.folder, local).read_bytes() for name, local in destination.names}
+    session.keep("kernels", job.key, archive.pack(files), replace=True)
+    return loaded
+
+
+def _if_whole(path: str) -> str:
+    """Loading a library that was cut short ends the process. Its table of sections comes last."""
+    with open(path, "rb") as file:
+        start, size = file.read(64), os.fstat(file.fileno()).st_size
+    if start[:6] == b"\x7fELF\x02\x01" and len(start) == 64:
+        offset, entry_size, entries = struct.unpack_from("<Q10xHH", start, 40)
+        if size < offset + entry_size * entries:
+            raise OSError(f"{path} is cut short")
+    return path
+
+
+def _define_kernel(
+    original: Callable[..., Any], wrapper: Any, kernel_name: str, kernel_body: str, *args: Any, **kwargs: Any
+) -> Any:
+    """Stock starts no C++ build until the whole module is generated, and runs this call of it."""
+    session = scope.current()
+    if (
+        session is not None
+        and not session.is_serial
+        and kernel_body.startswith("async_compile.cpp_pybinding(")
+    ):
+        try:
+            call: Any = ast.parse(kernel_body, mode="eval").body
+            codecache.CppPythonBindingsCodeCache.load_pybinding_async(
+                *map(ast.literal_eval, call.args), submit_fn=AsyncCompile.submit
+            )
+        except Exception:  # Inductor meets it again.
+            log.debug("cannot start %s ahead", kernel_name, exc_info=True)
+    return original(wrapper, kernel_name, kernel_body, *args, **kwargs)
 
 
 def _thread_pool(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """C++ candidates are built on these threads, which do not inherit our scope."""
+    """C++, CUDA and HIP candidates are built on these threads, which do not inherit our scope."""
     if (session := scope.current()) is None or session.is_serial:
         return original(*args, **kwargs)
     return original(session.settings.max_workers, initializer=_enter_tuning, initargs=(session,))
@@ -83,6 +153,12 @@ _CODECACHE = "torch._inductor.codecache:"
 HOOKS = [
     Hook(_CODECACHE + "_precompile_header", ("header",), _precompile_header),
     Hook(_CODECACHE + "_worker_compile_cpp", ("lock_path", "cpp_builders"), _compile),
+    Hook(_CODECACHE + "CppCodeCache._load_library", ("cls", "path", "key"), _load),
+    Hook(
+        "torch._inductor.codegen.wrapper:PythonWrapperCodegen.define_kernel",
+        ("self", "kernel_name", "kernel_body"),
+        _define_kernel,
+    ),
     Hook("torch._inductor.async_compile:AsyncCompile.submit", ("cls", "task"), _submit),
     Hook("torch._inductor.select_algorithm:ThreadPoolExecutor", ("max_workers",), _thread_pool),
 ]

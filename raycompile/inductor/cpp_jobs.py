@@ -1,10 +1,11 @@
-"""Turns the compiler runs of one C++ library into a job that means the same on another machine."""
+"""Turns the compiler runs of a C++, CUDA or HIP library into a job that means the same on any machine."""
 
 import functools
 import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,14 @@ from raycompile.jobs.job import CppBuild, CppStep, Job
 from raycompile.jobs.toolchain import Places, Toolchain, native_flags, path_fact
 
 _FACTS = ("torch", "compiler", "C library", "Python")
+_CUDA_FACTS = ("nvcc", "host compiler", "C library")
+_HIP_FACTS = ("compiler", "C library")
+
+_TEMPLATE_LIBRARY_BYTES = 4 * 2**30
+
+_BATCHABLE = re.compile(
+    r"#\s*(include <.*>|define PY_SSIZE_T_CLEAN|pragma (omp|GCC ivdep|(GCC )?unroll).*|if.*|else|endif)"
+)
 _PLAIN_HEADER = "// Precompiled on the cluster.\n#include <{}>\n"
 
 
@@ -30,30 +39,61 @@ def usual_toolchain() -> Toolchain:
     return _Translation(cpp_builder.get_cpp_compiler()).toolchain()
 
 
-@functools.cache
-def cpu_flags() -> str:
-    with open("/proc/cpuinfo") as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
-
-
 def job(builders: Sequence[Any]) -> tuple[Job, Destination]:
-    commands = [shlex.split(builder.get_command_line()) for builder in builders]
-    translation = _Translation(commands[0][0])
+    made, destination = _job("cpp", [shlex.split(builder.get_command_line()) for builder in builders], _FACTS)
+    return replace(made, batch=_batch_of(made)), destination
+
+
+def header_job(builder: Any) -> Job:
+    """Precompiles the header of that builder, which has no sources."""
+    compiler, *arguments = shlex.split(builder.get_command_line())
+    translation = _Translation(compiler)
+    build = CppBuild({}, (translation.step(arguments),))
+    toolchain = translation.toolchain()
+    return Job(toolchain.key(build), "header", toolchain, build)
+
+
+def gpu_job(language: str, command: Sequence[str], source: str) -> tuple[Job, Destination]:
+    """``language`` is ``cuda`` or ``hip``. Inductor appends to the source's file, so that is not read."""
+    facts = _CUDA_FACTS if language == "cuda" else _HIP_FACTS
+    made, destination = _job(language, [command], facts, source)
+    return replace(made, toolchain=replace(made.toolchain, memory=_TEMPLATE_LIBRARY_BYTES)), destination
+
+
+def _job(
+    language: str, commands: Sequence[Sequence[str]], facts: Sequence[str], source: str | None = None
+) -> tuple[Job, Destination]:
+    translation = _Translation(commands[0][0], facts, source)
     steps = tuple(translation.step(command[1:]) for command in commands)
     toolchain = translation.toolchain()
     build = CppBuild(translation.sources, steps)
-    folder, library = os.path.split(os.path.abspath(builders[-1].get_target_file_path()))
+    folder, library = os.path.split(os.path.abspath(list(translation.outputs)[-1]))
     names = tuple((name, os.path.basename(path)) for path, name in translation.outputs.items())
     # Generated C++ calls every kernel "kernel", so the start of Inductor's name for the file says more.
-    return Job(toolchain.key(build), f"cpp_{library[:12]}", toolchain, build), Destination(folder, names)
+    return Job(toolchain.key(build), f"{language}_{library[:12]}", toolchain, build), Destination(
+        folder, names
+    )
+
+
+def _batch_of(made: Job) -> str:
+    """Plain kernels with Python bindings can share a source file, if nothing in one can alter the next."""
+    assert isinstance(made.build, CppBuild)
+    if len(made.build.steps) > 1 or len(made.build.sources) != 1:
+        return ""
+    (source,) = made.build.sources.values()
+    directives = re.findall(r"(?m)^\s*(#.*\S)", source)
+    if "PyInit_kernel(" not in source or not all(map(_BATCHABLE.fullmatch, directives)):
+        return ""
+    return made.toolchain.key(made.build.steps, [line for line in directives if "include" in line])
 
 
 class _Translation:
     """Files get plain names in the job: Inductor's own hash the command line, install paths and all."""
 
-    def __init__(self, compiler: str) -> None:
+    def __init__(self, compiler: str, facts: Sequence[str] = _FACTS, source: str | None = None) -> None:
         self._places = _places(compiler, os.environ.get("PATH"))
-        self._facts = set(_FACTS)
+        self._facts = set(facts)
+        self._source = source
         self.outputs: dict[str, str] = {}
         self.sources: dict[str, str] = {}
 
@@ -78,9 +118,9 @@ class _Translation:
                 flags += included
             elif word in self.outputs:
                 inputs.append(self.outputs[word])
-            elif word.endswith(".cpp") and os.path.isabs(word):
-                inputs.append(name := f"source{len(self.sources)}.cpp")
-                self.sources[name] = Path(word).read_text(encoding="utf-8")
+            elif word.endswith((".cpp", ".cu")) and os.path.isabs(word):
+                inputs.append(name := f"source{len(self.sources)}{Path(word).suffix}")
+                self.sources[name] = self._source or Path(word).read_text(encoding="utf-8")
             else:
                 (link_flags if output and word != "-c" else flags).extend(self._flag(word))
         self.outputs[output] = f"output{len(self.outputs)}{Path(output).suffix}"
@@ -108,8 +148,11 @@ class _Translation:
     def _portable(self, path: str) -> str:
         """A path outside the known places must hold the same files on the worker."""
         short = self._places.shorten(path)
-        if os.path.isabs(short):
-            self._facts.add(path_fact(short))
+        if not os.path.isabs(short):
+            return short
+        if Path(path).is_relative_to(packages := Path(self._places.torch).parent):
+            short = f"@torch@/../{Path(path).relative_to(packages)}"
+        self._facts.add(path_fact(short))
         return short
 
 

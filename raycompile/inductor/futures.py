@@ -4,17 +4,17 @@ import abc
 import contextlib
 import shlex
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
 from torch._inductor.compile_worker.subproc_pool import SubprocException
-from torch._inductor.exc import CppCompileError
+from torch._inductor.exc import CppCompileError, CUDACompileError
 
 from raycompile.client.ticket import Build, BuildInProcessError, RejectedKernelError
 from raycompile.errors import ClusterUnavailableError, CompileTimeoutError, WorkerCrashError
-from raycompile.inductor.session import Session
+from raycompile.inductor.session import SERIAL, Session
 from raycompile.report.counters import counters
 
 is_tuning: ContextVar[bool] = ContextVar("raycompile_is_tuning", default=False)
@@ -53,7 +53,8 @@ def inductor_error(build: Build, error: BaseException) -> BaseException:
         outcome = error.outcome
         if outcome.error_type == "CppCompileError":
             command, _, output = outcome.detail.partition("\n")
-            return CppCompileError(shlex.split(command), output)  # type: ignore[no-any-return]
+            kind = CppCompileError if order.job.name.startswith("cpp_") else CUDACompileError
+            return kind(shlex.split(command), output)  # type: ignore[no-any-return]
         details = f"On node {outcome.host}:\n{outcome.detail}"
         if outcome.error_type == "PTXASError":
             from triton.runtime.errors import PTXASError
@@ -81,6 +82,18 @@ def wait_for(session: Session, build: Build) -> str | None:
     if error is not None:
         raise inductor_error(build, error)
     return None
+
+
+def build_or_count(session: Session, start: Callable[[], Build]) -> None:
+    """Get a library's files in place, or count why Inductor is about to build it here."""
+    try:
+        build = None if session.is_serial else start()
+    except Exception as error:
+        session.keep_here("cannot_be_sent", f"a library cannot be sent ({type(error).__name__}: {error})")
+        counters.add_local("cannot_be_sent")
+    else:
+        if (reason := SERIAL if build is None else wait_for(session, build)) is not None:
+            counters.add_local(reason)
 
 
 class HurriedFuture(Future[Any], abc.ABC):

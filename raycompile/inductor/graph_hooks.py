@@ -10,7 +10,7 @@ from torch._inductor import config
 from torch.utils._triton import has_triton_package
 
 from raycompile.errors import RaycompileError
-from raycompile.inductor import cpp_jobs, scope
+from raycompile.inductor import cpu, scope
 from raycompile.inductor.collector import collecting_less
 from raycompile.inductor.futures import HurriedFuture, tuning_may_stop
 from raycompile.inductor.hook import Hook
@@ -19,7 +19,7 @@ from raycompile.inductor.session import Session
 log = logging.getLogger(__name__)
 
 
-def warm(session: Session, is_for_gpu: bool, will_tune: bool) -> None:
+def warm(session: Session, is_for_gpu: bool) -> None:
     """Have the cluster get workers ready. This is only a hint, so it never raises."""
     if session.is_serial or (is_for_gpu and not has_triton_package()):
         return
@@ -28,10 +28,10 @@ def warm(session: Session, is_for_gpu: bool, will_tune: bool) -> None:
             from raycompile.inductor import bench, triton_jobs
 
             session.warm(triton_jobs.toolchain())
-            if will_tune:
-                bench.warm(session.settings)
+            if session.is_tuning_widely:
+                bench.warm(session)
         else:
-            session.warm(cpp_jobs.usual_toolchain())
+            cpu.warm(session)
     except Exception:
         log.debug("cannot describe this machine's toolchain", exc_info=True)
 
@@ -45,10 +45,15 @@ def _compile_graph(
     session = Session(outer.settings)
     session.may_lend = True
     session.gemms_to_come, outer.gemms_to_come = outer.gemms_to_come, []
-    is_for_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs)
-    warm(session, is_for_gpu, session.is_tuning_widely)
     with contextlib.closing(session), scope.entered(session), tuning_may_stop(), collecting_less():
         return original(gm, example_inputs, *args, **kwargs)
+
+
+def _generate(original: Callable[..., Any], gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """No cache has this graph."""
+    if (session := scope.current()) is not None:
+        warm(session, any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs))
+    return original(gm, example_inputs, *args, **kwargs)
 
 
 def _compile_threads(original: Callable[[], int]) -> int:
@@ -77,7 +82,9 @@ def _wait(original: Callable[..., None], compiler: Any, names: dict[str, Any]) -
     futures = [future for future in held if isinstance(future, HurriedFuture)]
     for future in futures:
         future.hurry()
-    if (session := scope.current()) is not None and session.gemms_to_come:
+    if (session := scope.current()) is not None:
+        session.hurry_libraries()
+    if session is not None and session.gemms_to_come:
         from raycompile.inductor import rehearsal
 
         rehearsal.use_the_wait(session, lambda: all(future.done() for future in futures))
@@ -94,6 +101,7 @@ _ASYNC = "torch._inductor.async_compile:"
 
 HOOKS = [
     Hook("torch._inductor.compile_fx:_compile_fx_inner", ("gm", "example_inputs"), _compile_graph),
+    Hook("torch._inductor.compile_fx:fx_codegen_and_compile", ("gm", "example_inputs"), _generate),
     Hook(_ASYNC + "get_compile_threads", (), _compile_threads),
     Hook(_ASYNC + "AsyncCompile.use_process_pool", ("cls",), _use_process_pool),
     Hook(_ASYNC + "AsyncCompile.warm_pool", ("cls",), _start_pool),

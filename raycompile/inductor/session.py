@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _STORE_S = 10.0
 
 SERIAL = "compile_threads_is_1"
-WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
+_WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
 
 
 def _serial_was_asked_for(threads: int | None) -> bool:
@@ -47,6 +47,8 @@ class Session:
         self._pending: set[Build] = set()
         self._failed: dict[tuple[str, str], Build] = {}
         self._benches: dict[int, Bench] = {}
+        self._sketch: Fetch | None = None
+        self._seen: concurrent.futures.Future[bytes | None] | None = None
 
         self.may_lend = False
         """Someone will close this session before the compiled function runs, so its GPU can be lent."""
@@ -69,7 +71,7 @@ class Session:
     @property
     def is_tuning_widely(self) -> bool:
         """Otherwise there is too little to time for a second CUDA context to pay."""
-        return any(getattr(config, name) for name in WIDE_TUNING)
+        return any(getattr(config, name) for name in _WIDE_TUNING)
 
     @property
     def store(self) -> StoreSpec | None:
@@ -88,10 +90,9 @@ class Session:
         if (store := self.store) is not None and (names := tuple(store.name(kind, key) for key in keys)):
             self._answer(Prefetch(store, names))
 
-    def keep(self, kind: str, key: str, value: bytes) -> None:
-        """A graph replaces the one before it. For all else the first stands."""
+    def keep(self, kind: str, key: str, value: bytes, replace: bool = False) -> None:
         if (store := self.store) is not None and store.may_write:
-            self._answer(Keep(store, store.name(kind, key), value, replace=kind == "graphs"))
+            self._answer(Keep(store, store.name(kind, key), value, replace))
 
     def _answer(self, question: Question) -> bytes | None:
         wait_s = min(max(_STORE_S, self.settings.patience_s), 3600)
@@ -99,14 +100,45 @@ class Session:
             return registry.client_for(self.settings.address).call(question).result(wait_s)  # type: ignore[no-any-return]
         return None
 
-    def warm(self, toolchain: Toolchain) -> None:
-        registry.client_for(self.settings.address).warm(Warm(toolchain, self.settings.max_workers))
+    def warm(self, toolchain: Toolchain, header: Job | None = None) -> None:
+        client = registry.client_for(self.settings.address)
+        self.unless_seen(lambda: client.warm(Warm(toolchain, self.settings.max_workers, header)))
 
-    def submit(self, job: Job, destination: Destination, priority: Priority, is_candidate: bool) -> Build:
+    def look_for(self, sketch: str) -> None:
+        """Ask, without waiting, whether the store has seen a frame like this one."""
+        if (store := self.store) is not None:
+            self._sketch = Fetch(store, store.name("graphs", sketch))
+            self._seen = registry.client_for(self.settings.address).call(self._sketch)
+
+    def remember(self) -> None:
+        if (sketch := self._sketch) is not None:
+            client = registry.client_for(self.settings.address)
+            self.unless_seen(lambda: client.call(Keep(sketch.store, sketch.name, b"seen", replace=False)))
+
+    def unless_seen(self, prepare: Callable[[], object]) -> None:
+        """``prepare`` may be called on the client's thread, so it must not wait."""
+        if self._seen is None:
+            prepare()
+        else:
+            self._seen.add_done_callback(
+                lambda seen: prepare() if seen.exception() or not seen.result() else None
+            )
+
+    def submit(
+        self, job: Job, destination: Destination, priority: Priority, is_candidate: bool, afresh: bool = False
+    ) -> Build:
         """A job that has failed is not tried again: Inductor asks for most builds twice."""
         if (build := self._failed.get((job.key, destination.folder))) is None:
             folder = os.path.join(cache_dir(), "raycompile-failures")
-            order = Order(job, destination, self.settings, priority, is_candidate, folder, self.store)
+            order = Order(
+                job,
+                destination,
+                self.settings,
+                priority,
+                is_candidate,
+                folder,
+                None if afresh else self.store,
+            )
             self._pending.add(build := registry.client_for(self.settings.address).submit(order))
             build.add_done_callback(self._on_built)
         return build
@@ -119,6 +151,9 @@ class Session:
     def hurry(self, builds: Iterable[Build]) -> None:
         if pending := [build for build in builds if not build.done()]:
             registry.client_for(self.settings.address).hurry(pending)
+
+    def hurry_libraries(self) -> None:
+        self.hurry([build for build in list(self._pending) if build.order.job.toolchain.kind == "cpp"])
 
     def cancel(self, builds: Iterable[Build]) -> None:
         if pending := [build for build in builds if not build.done()]:

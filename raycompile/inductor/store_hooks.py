@@ -1,21 +1,18 @@
-"""Hooks that put the store behind Inductor's and AOTAutograd's caches of whole graphs, and its CPU probes.
+"""Hooks that put the store behind Inductor's and AOTAutograd's caches of whole graphs.
 
 An entry goes into the local cache folder, and Inductor's own guards decide whether it is used. So its
 switches hold, and a remote cache of the user's own is left as it is.
 """
 
-import contextlib
 import logging
-import os
-import platform
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._functorch import config as functorch_config
-from torch._inductor import config, cpu_vec_isa
+from torch._inductor import config
 
-from raycompile.inductor import cpp_jobs, scope
+from raycompile.inductor import cpu, scope
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 from raycompile.report.counters import counters
@@ -40,19 +37,10 @@ def _runs_collectives() -> bool:
     )
 
 
-def _cpu() -> tuple[object, ...]:
-    """All that decides Inductor's vector ISA, without its probes."""
-    toolchain = None
-    with contextlib.suppress(torch._inductor.exc.InvalidCxxCompiler):  # A GPU graph needs none.
-        toolchain = cpp_jobs.usual_toolchain().facts
-    capability = torch.backends.cpu.get_cpu_capability(), os.environ.get("ATEN_CPU_CAPABILITY")
-    return platform.machine(), cpu_vec_isa.x86_isa_checker(), capability, cpp_jobs.cpu_flags(), toolchain
-
-
 def _graph_key(session: Session, key: str) -> str:
     """Adds what Inductor's own key lacks, in one version or another."""
     process = torch.get_num_threads(), torch.get_default_dtype(), conditions.flags()
-    return repr((session.settings.namespace_or_user, key, _cpu(), process))
+    return repr((session.settings.namespace_or_user, key, cpu.identity(), process))
 
 
 def _find(
@@ -92,21 +80,8 @@ def _find(
 def _write(original: Callable[..., None], key: str, content: bytes) -> None:
     """An entry holds one set of guards, so the latest replaces any other."""
     if missed := _missed.pop(key, None):
-        missed[0].keep("graphs", missed[1], content)
+        missed[0].keep("graphs", missed[1], content, replace=True)
     original(key, content)
-
-
-def _check_build(original: Callable[..., bool], isa: Any, code: str) -> bool:
-    """Each takes seconds. A failure may be a passing one, and is not stored."""
-    session = scope.current()
-    if session is None or session.store is None:
-        return original(isa, code)
-    key = repr((_cpu(), isa.build_arch_flags(), code))
-    if session.fetch("probes", key) is not None:
-        return True
-    if works := original(isa, code):
-        session.keep("probes", key, b"ok")
-    return works
 
 
 _CODECACHE = "torch._inductor.codecache:"
@@ -116,5 +91,4 @@ HOOKS = [
     Hook(_CODECACHE + "GuardedCache.find_guarded_entry", ("cls", "key", "local", "remote_cache"), _find),
     Hook(_CODECACHE + "FxGraphCache._write_to_local_cache", ("key", "content"), _write),
     Hook(_AUTOGRAD + "AOTAutogradCache._write_to_local_cache", ("key", "content"), _write),
-    Hook("torch._inductor.cpu_vec_isa:VecISA.check_build", ("self", "code"), _check_build),
 ]

@@ -30,12 +30,19 @@ _TRITON_LOCAL_PREFIXES = (
     "TRITON_NVDISASM_PATH",
 )
 
-CPP_SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
+_CPP = (
+    "CPATH",
+    "CPLUS_INCLUDE_PATH",
+    "LIBRARY_PATH",
+    "NVCC_CCBIN",
+    "NVCC_PREPEND_FLAGS",
+    "NVCC_APPEND_FLAGS",
+)
 
 
 def affects(kind: str, variable: str) -> bool:
     if kind == "cpp":
-        return variable in CPP_SEARCH_PATHS
+        return variable in _CPP
     return variable.startswith(_TRITON_PREFIXES) and not variable.startswith(_TRITON_LOCAL_PREFIXES)
 
 

@@ -36,7 +36,10 @@ class TritonBuild:
 
 @dataclass(frozen=True)
 class CppStep:
-    """One run of the compiler, in a folder that holds the job's sources and earlier outputs."""
+    """One run of the compiler, in a folder that holds the job's sources and earlier outputs.
+
+    Without inputs, it only precompiles its header.
+    """
 
     flags: tuple[str, ...]
     inputs: tuple[str, ...]
@@ -49,10 +52,22 @@ class CppStep:
 
 @dataclass(frozen=True)
 class CppBuild:
-    """One shared library."""
+    """One shared library or object file, from C++, CUDA or HIP."""
 
     sources: dict[str, str]
     steps: tuple[CppStep, ...]
+
+
+@dataclass(frozen=True)
+class CppBatch:
+    """Several kernels for one run of the compiler. The result is an archive of their archives."""
+
+    builds: tuple[CppBuild, ...]
+
+    @property
+    def sources(self) -> dict[str, str]:
+        numbered = enumerate(build.sources.items() for build in self.builds)
+        return {f"{index}.{name}": text for index, items in numbered for name, text in items}
 
 
 @dataclass(frozen=True)
@@ -62,7 +77,10 @@ class Job:
 
     name: str
     toolchain: Toolchain
-    build: TritonBuild | CppBuild | Trial
+    build: TritonBuild | CppBuild | CppBatch | Trial
+
+    batch: str = ""
+    """Jobs that have the same can be built in one run of the compiler."""
 
     @property
     def size(self) -> int:
@@ -102,3 +120,6 @@ class Outcome:
     """The name of the exception's class. The exception itself often would not unpickle."""
 
     timing: Timing | None = None
+
+    worker: str = ""
+    """The actor's name. Empty for a build outside the cluster."""

@@ -43,6 +43,9 @@ class Warm:
     toolchain: Toolchain
     max_workers: int
 
+    header: Job | None = None
+    """Precompiles the header that they will need. Each node with a worker does it."""
+
 
 @dataclass(frozen=True)
 class Ask:

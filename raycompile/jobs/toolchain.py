@@ -69,6 +69,9 @@ class Toolchain:
     asker: Places
     """Where the asker has all this. A worker that lacks its own copy looks there too."""
 
+    memory: int = 0
+    """The bytes that a worker reserves from Ray for such builds."""
+
     @staticmethod
     def describe(kind: str, facts: Iterable[str], env: Mapping[str, str], places: Places) -> "Toolchain":
         answers = tuple((name, _probe(name, places)) for name in facts)
@@ -98,13 +101,13 @@ class Toolchain:
 
 
 def path_fact(path: str) -> str:
-    """The name of the fact that stands for a file or folder outside the known places."""
+    """The name of the fact that stands for a file or folder whose content no version vouches for."""
     return f"path {path}"
 
 
 def _probe(name: str, places: Places) -> str:
     if name.startswith("path "):
-        return _listing(name.removeprefix("path "))
+        return _listing(places.expand(name.removeprefix("path ")))
     match name:
         case "torch":
             return _version(places.torch, "version.py")
@@ -112,6 +115,10 @@ def _probe(name: str, places: Places) -> str:
             return _version(places.triton, "__init__.py")
         case "compiler":
             return _compiler_identity(places.compiler)
+        case "nvcc":
+            return _nvcc_version(places.compiler)
+        case "host compiler":
+            return _compiler_identity(shutil.which("gcc") or "")
         case "native CPU":
             return hashlib.sha256(repr(native_flags(places.compiler)).encode()).hexdigest()[:12]
         case "C library":
@@ -161,6 +168,12 @@ def _compiler_identity(compiler: str) -> str:
 
 
 @functools.cache
+def _nvcc_version(nvcc: str) -> str:
+    match = re.search(r"release .*", _ask(nvcc, "--version")) if os.access(nvcc, os.X_OK) else None
+    return match[0] if match else _MISSING
+
+
+@functools.cache
 def native_flags(compiler: str) -> tuple[str, ...]:
     """What ``-march=native`` means to this compiler on this CPU, in the compiler's internal flags."""
     if not os.access(compiler, os.X_OK):
@@ -184,5 +197,6 @@ def _listing(path: str) -> str:
     if not os.path.isdir(path):
         return _MISSING
     files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    sizes = sorted((file, os.lstat(file).st_size) for file in itertools.islice(files, _MOST_FILES_LISTED))
+    listed = itertools.islice((file for file in files if not file.endswith(".pyc")), _MOST_FILES_LISTED)
+    sizes = sorted((file.removeprefix(path), os.lstat(file).st_size) for file in listed)
     return f"a folder of {len(sizes)} files ({hashlib.sha256(repr(sizes).encode()).hexdigest()[:12]})"

@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from multiprocessing.connection import Connection
 
@@ -69,6 +70,16 @@ class _Child:
     def close(self) -> None:
         self.guard.close()
         self._helper.close()
+
+
+def build_aside(job: Job) -> None:
+    """Start a job whose only use is what it leaves on this machine: a precompiled header."""
+
+    def build() -> None:
+        with contextlib.closing(Builder(job.toolchain)) as builder:
+            builder.build(job, _START_TIMEOUT_S)
+
+    threading.Thread(target=build, name="raycompile-header", daemon=True).start()
 
 
 class Builder:

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from raycompile.jobs import archive, environment
-from raycompile.jobs.job import CppBuild, Job, Outcome, TritonBuild, Verdict
+from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome, TritonBuild, Verdict
 from raycompile.jobs.toolchain import Places, Toolchain
 from raycompile.jobs.trial import Trial
 from raycompile.workers import cpp_build, triton_build
@@ -74,8 +74,11 @@ class Workshop:
         try:
             if isinstance(job.build, TritonBuild):
                 return triton_build.build(job.build, folder)
+            compiler = cpp_build.Compiler(job.toolchain, self._setup.places, folder, self._lasting_temp)
+            if isinstance(job.build, CppBatch):
+                return compiler.build_batch(job.build)
             assert isinstance(job.build, CppBuild)
-            return cpp_build.build(job.build, job.toolchain, self._setup.places, folder, self._lasting_temp)
+            return compiler.build(job.build)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

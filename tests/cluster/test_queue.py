@@ -7,13 +7,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from raycompile.cluster.queue import MAX_TRIES, Queue
+from raycompile.cluster.queue import MAX_TRIES, Pool, Queue
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import CppBuild, Job, Outcome, Verdict
 from raycompile.jobs.protocol import Ask, Finished, Priority
 from raycompile.jobs.toolchain import Places, Toolchain
 
 TOOLCHAIN = Toolchain("cpp", (), (), Places.here())
+POOL = Pool("")
 
 
 class Bench:
@@ -29,7 +30,8 @@ class Bench:
             self.finished.append(notice)
 
     def ask(self, client, key, priority=Priority.NEEDED, timeout_s=10, max_workers=64):
-        job = Job(key, key, TOOLCHAIN, CppBuild({}, ()))
+        """Keys in capitals can be built together."""
+        job = Job(key, key, TOOLCHAIN, CppBuild({}, ()), batch="alike" if key.isupper() else "")
         self.queue.ask(client, Ask(len(self.keys), job, Destination(""), priority, timeout_s, max_workers))
         self.keys.append(key)
         return len(self.keys) - 1
@@ -38,10 +40,10 @@ class Bench:
         self.queue.finish(worker, Outcome(verdict, "host"))
 
     def order_of_builds(self):
-        self.queue.add_worker(0, "", "node")
+        self.queue.add_worker(0, POOL, "node")
         keys = []
         while assignments := self.queue.assign():
-            keys.append(assignments[0].job.key)
+            keys.append("".join(job.key for job in assignments[0].jobs))
             self.end(0)
         return keys
 
@@ -74,17 +76,36 @@ def test_identical_jobs_are_one_build_which_outlives_its_first_asker(bench):
 
 def test_max_workers_caps_a_client(bench):
     for worker in range(4):
-        bench.queue.add_worker(worker, "", "node")
+        bench.queue.add_worker(worker, POOL, "node")
         bench.ask("a", str(worker), max_workers=2)
     assert len(bench.queue.assign()) == 2
 
 
+@pytest.mark.parametrize(("workers", "sizes"), [(1, [5]), (2, [3, 2]), (5, [1] * 5)])
+def test_kernels_are_batched_only_when_they_outnumber_free_workers(bench, workers, sizes):
+    for worker in range(workers):
+        bench.queue.add_worker(worker, POOL, "node")
+    for key in "ABCDE":
+        bench.ask("a", key)
+    assert [len(assignment.jobs) for assignment in bench.queue.assign()] == sizes
+
+
+@pytest.mark.parametrize("verdict", [Verdict.REJECTED, Verdict.CRASHED, Verdict.TIMED_OUT])
+def test_the_jobs_of_a_batch_that_fails_go_alone(bench, verdict):
+    for key in "AbC":
+        bench.ask("a", key)
+    bench.queue.add_worker(1, POOL, "node")
+    assert [job.key for job in bench.queue.assign()[0].jobs] == ["A", "C"]
+    bench.queue.remove_worker(1, Outcome(verdict, "host"))
+    assert (len(bench.finished), bench.order_of_builds()) == (0, ["b", "A", "C"])
+
+
 def test_a_crashed_job_is_tried_on_another_node(bench):
-    bench.queue.add_worker(0, "", "first")
+    bench.queue.add_worker(0, POOL, "first")
     bench.ask("a", "job")
     bench.queue.assign()
-    bench.queue.add_worker(1, "", "first")
-    bench.queue.add_worker(2, "", "second")
+    bench.queue.add_worker(1, POOL, "first")
+    bench.queue.add_worker(2, POOL, "second")
     bench.end(0, Verdict.CRASHED)
     assert [assignment.worker for assignment in bench.queue.assign()] == [2]
 
@@ -92,7 +113,7 @@ def test_a_crashed_job_is_tried_on_another_node(bench):
 def test_lost_nodes_are_not_charged_as_crashes(bench):
     bench.ask("a", "job")
     for worker in range(MAX_TRIES[Verdict.CRASHED] + 1):
-        bench.queue.add_worker(worker, "", f"node{worker}")
+        bench.queue.add_worker(worker, POOL, f"node{worker}")
         assert bench.queue.assign()
         bench.queue.remove_worker(worker, Outcome(Verdict.LOST, "host"))
     assert bench.finished == []
@@ -100,7 +121,7 @@ def test_lost_nodes_are_not_charged_as_crashes(bench):
 
 def test_one_clients_short_timeout_does_not_fail_another(bench):
     hasty, patient = bench.ask("a", "job", timeout_s=1), bench.ask("b", "job", timeout_s=100)
-    bench.queue.add_worker(0, "", "node")
+    bench.queue.add_worker(0, POOL, "node")
     for timeout_s, verdict in ((1, Verdict.TIMED_OUT), (100, Verdict.BUILT)):
         assert [assignment.timeout_s for assignment in bench.queue.assign()] == [timeout_s]
         bench.end(0, verdict)
@@ -124,11 +145,11 @@ class AnyHistory(RuleBasedStateMachine):
         return sorted(self.owners.keys() - self.withdrawn - {notice.ticket for notice in self.bench.finished})
 
     def busy(self):
-        return [worker for worker, key in self.workers.items() if key]
+        return [worker for worker, keys in self.workers.items() if keys]
 
     @rule(
         client=st.sampled_from("abc"),
-        key=st.sampled_from("uvwx"),
+        key=st.sampled_from("uvWXYZ"),
         priority=st.sampled_from(Priority),
         timeout_s=st.sampled_from([1, 9]),
         max_workers=st.sampled_from([1, 64]),
@@ -156,7 +177,7 @@ class AnyHistory(RuleBasedStateMachine):
     def worker_arrives(self, node):
         self.hired += 1
         self.workers[self.hired] = None
-        self.queue.add_worker(self.hired, "", node)
+        self.queue.add_worker(self.hired, POOL, node)
 
     @precondition(lambda self: self.workers)
     @rule(data=st.data(), verdict=st.sampled_from(list(MAX_TRIES)))
@@ -172,11 +193,13 @@ class AnyHistory(RuleBasedStateMachine):
 
     @invariant()
     def no_key_is_built_twice_at_a_time(self):
-        for worker, job, _ in self.queue.assign():
+        for worker, jobs, _ in self.queue.assign():
             assert self.workers[worker] is None
-            assert job.key not in self.workers.values()
-            assert job.key in {self.bench.keys[ticket] for ticket in self.open_tickets()}
-            self.workers[worker] = job.key
+            self.workers[worker] = []
+            for job in jobs:
+                assert not any(job.key in keys for keys in self.workers.values() if keys)
+                assert job.key in {self.bench.keys[ticket] for ticket in self.open_tickets()}
+                self.workers[worker].append(job.key)
 
     def teardown(self):
         self.worker_arrives("sound")

@@ -22,6 +22,7 @@ import raycompile
 from raycompile.cluster.tuners import MARK
 from raycompile.inductor import bench, graph_hooks, rehearsal, scope
 from raycompile.inductor.bench import Bench
+from raycompile.inductor.session import Session
 from raycompile.settings import resolve
 from raycompile.store.store import Store
 from tests.support import fake_gpu, kernels
@@ -290,7 +291,7 @@ def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):
     raycompile.configure(address=cluster.address)
 
     def both_are_starting():
-        bench.warm(resolve())
+        bench.warm(Session(resolve()))
         return len(marked.processes("raycompile.workers.serve")) == 2
 
     eventually(lambda: both_are_starting() or time.sleep(1), 120)
