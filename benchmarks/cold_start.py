@@ -76,7 +76,9 @@ PRIMED = ["running+header", "stock+probes", "running+probes", "private+probes"]
 def _prime(backend, env):
     """Compile another function, so that the header and the probes are there."""
     script = f"import torch; torch.compile(lambda x: x.sin(), backend={backend!r})(torch.ones(64))"
-    subprocess.run([sys.executable, "-c", script], env=os.environ | env, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | env | {"RAYCOMPILE_FALLBACK": "0"}, check=True
+    )
 
 
 def _run(workload, side, then_warm):

@@ -23,6 +23,7 @@ _BOOTSTRAP = (
 # It runs in the background of its shell, and so is nobody's child: an exiting Ray worker kills its children.
 _GUARD = 'exec 3<&0; (read _ <&3; kill -KILL "-$1"; rm -rf -- "$2" || { sleep 1; rm -rf -- "$2"; }) &'
 _TAIL_BYTES = 4000
+_NICENESS = 5
 
 # A process sees its owner go when a pipe closes, so a forked copy of the owner must not hold it open.
 _lifelines: "weakref.WeakSet[Connection | IO[bytes]]" = weakref.WeakSet()
@@ -56,6 +57,13 @@ def start_module(
         pass_fds=[fd],
         start_new_session=True,
     )
+
+
+def give_way() -> None:
+    """Lower this helper's priority, and its session's: Linux's autogroups share cores by session."""
+    os.nice(_NICENESS)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
 def tail(output: IO[bytes]) -> str:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from raycompile.cluster.discovery import NoClusterError
-from raycompile.processes import Guard, start_module
+from raycompile.processes import Guard, give_way, start_module
 
 LINGER_S = 3.0
 _OBJECT_STORE_BYTES = 256 * 2**20
@@ -124,7 +124,7 @@ def main(fd: int) -> None:
     """The keeper."""
     listener = socket.socket(fileno=fd)
     listener.set_inheritable(False)
-    os.nice(5)  # Ray starts half a dozen processes at once, which must not take the driver's core.
+    give_way()  # Ray starts half a dozen processes at once, which must not take the driver's core.
     temp = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="rayc-", dir=temp if len(temp) <= _LONGEST_TEMP_PARENT else "/tmp")
     guard = Guard(os.getpgrp(), folder)  # Ray's processes are in this process's group.

@@ -18,6 +18,7 @@ from raycompile.jobs import archive, environment
 from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome, TritonBuild, Verdict
 from raycompile.jobs.toolchain import Places, Toolchain
 from raycompile.jobs.trial import Trial
+from raycompile.processes import give_way
 from raycompile.workers import cpp_build, triton_build
 from raycompile.workers.rejection import RejectedError
 from raycompile.workers.timing_host import TimingHost
@@ -97,7 +98,7 @@ def main(fd: int) -> None:
     with contextlib.suppress(EOFError):
         workshop = Workshop(setup := owner.recv())
         if setup.kind != "tuning":
-            os.nice(5)  # A driver or a timer on the same cores is the critical path.
+            give_way()  # A driver or a timer on the same cores is the critical path.
         owner.send(None)
         while True:
             outcome, packed = workshop.do(owner.recv())

@@ -3,11 +3,13 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters as torch_counters
+from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import raycompile
 from tests.support import kernels
 from tests.support.checks import assert_all_built_by_actors
+from tests.support.gpu_libraries import cutlass_options
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
@@ -87,3 +89,14 @@ def test_saved_artifacts_carry_statically_launched_kernels(empty_caches):
     assert torch_counters["inductor"]["triton_bundler_load_static_autotuner"] == 2
     stats = raycompile.stats()
     assert (stats.compiled_remote, stats.compiled_local) == (0, 0)
+
+
+def test_a_gemm_from_cutlass(tmp_path, monkeypatch):
+    a, b = randn(512, 512, dtype=torch.float16), randn(512, 512, dtype=torch.float16)
+    compiled = torch.compile(torch.mm, backend="raycompile", options=cutlass_options(tmp_path, monkeypatch))
+    result, (code,) = run_and_get_code(compiled, a, b)
+    assert "async_compile.cuda(" in code
+    assert_close(result, a @ b, atol=1e-1, rtol=1e-2)
+    stats = raycompile.stats()
+    assert stats.compiled_local == 0
+    assert sum(name.startswith("cuda_") for name, _ in stats.slowest) >= 2

@@ -82,6 +82,20 @@ def install(monkeypatch):
     return install_device(monkeypatch)
 
 
+def turn_into_mi300(monkeypatch):
+    """After `install`."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    monkeypatch.setattr(torch.version, "hip", "6.4.0")
+    monkeypatch.setattr(H100, "gcnArchName", "gfx942:sramecc+:xnack-")
+    monkeypatch.setattr(H100, "warp_size", 64)
+    monkeypatch.setattr(
+        triton.runtime.driver.active, "get_current_target", lambda: GPUTarget("hip", "gfx942", 64)
+    )
+    _forget_what_torch_knows()
+
+
 def install_device(monkeypatch):
     """The part that needs no Triton."""
     answers = {
