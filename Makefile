@@ -2,12 +2,14 @@
 PYTHON ?= python3
 TORCH ?=
 TESTS ?=
+# EXTRA=dashboard adds Ray's dashboard and metrics, which make every cluster slower to start.
+EXTRA ?=
 
 # Without cached bytecode, every process that imports torch or Ray starts several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
 UV := .venv/uv/bin/uv
-ENV := .venv/torch$(TORCH)
+ENV := .venv/torch$(TORCH)$(EXTRA)
 
 .PHONY: example test lint benchmark
 
@@ -31,5 +33,5 @@ $(UV):
 
 $(ENV)/.ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(ENV)
-	$(UV) pip install --quiet --python $(ENV) --editable '.[test,lint]' $(if $(TORCH),'torch==$(TORCH).*')
+	$(UV) pip install --quiet --python $(ENV) --editable '.[test,lint$(EXTRA:%=,%)]' $(if $(TORCH),'torch==$(TORCH).*')
 	touch $@

@@ -1,11 +1,12 @@
-# A head, and build nodes that come and go with demand, for Ray's cluster launcher on AWS.
+# A head, a GPU node to run on, and build nodes that come and go with demand, for Ray's launcher on AWS.
 #
 # Before you use it:
 #   - Pin the versions below to those of the machines that will compile.
 #   - Create a token with `ray get-auth-token --generate`. It is copied to every node.
 #   - Name a security group that admits only your own network, and its own members.
+#   - Name one Ubuntu image with NVIDIA's driver for all nodes, so that they have the same C library.
 cluster_name: raycompile
-max_workers: 8
+max_workers: 12
 idle_timeout_minutes: 5
 
 provider:
@@ -22,6 +23,7 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m7i.xlarge
+      ImageId: &image ami-REPLACE-ME
       SecurityGroupIds: &groups [sg-REPLACE-ME]
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
@@ -32,6 +34,17 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: c7i.8xlarge
+      ImageId: *image
+      SecurityGroupIds: *groups
+      BlockDeviceMappings: *disk
+  gpu:
+    min_workers: 1
+    max_workers: 4
+    # To set GPUs aside for tuning, add a node type like this one with {raycompile_tuning_gpu: 1}.
+    resources: {}
+    node_config:
+      InstanceType: g6e.4xlarge
+      ImageId: *image
       SecurityGroupIds: *groups
       BlockDeviceMappings: *disk
 
@@ -49,6 +62,6 @@ worker_setup_commands: []
 
 # A node's Ray is started only once. To apply a change, replace the node.
 head_start_ray_commands:
-  - pgrep -x raylet || (ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml)
+  - pgrep -x raylet || (ulimit -n 65536; RAY_AUTH_MODE=token ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml)
 worker_start_ray_commands:
-  - pgrep -x raylet || (ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379)
+  - pgrep -x raylet || (ulimit -n 65536; RAY_AUTH_MODE=token ray start --address=$RAY_HEAD_IP:6379)

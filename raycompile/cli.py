@@ -11,17 +11,20 @@ import raycompile
 from raycompile.jobs import saved
 from raycompile.jobs.job import Verdict
 from raycompile.jobs.toolchain import MismatchError
+from raycompile.operate.commands import doctor, status
+from raycompile.report.commands import report
 from raycompile.store.commands import cache
 from raycompile.workers.serve import Setup, Workshop, build_environment
 
 
-@click.group()
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(raycompile.__version__)
 def main() -> None:
     """Build TorchInductor's kernels on Ray actors."""
 
 
-main.add_command(cache)
+for command in (cache, doctor, report, status):
+    main.add_command(command)
 
 
 @main.command()

@@ -72,6 +72,14 @@ def tail(output: IO[bytes]) -> str:
     return os.pread(output.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES)).decode(errors="replace").strip()
 
 
+def own_folder(temp: Path, name: str) -> Path:
+    """A folder in ``temp`` that this user's processes share."""
+    (folder := temp / f"{name}-{os.getuid()}").mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    return folder
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"It exited with status {code}."
@@ -82,8 +90,8 @@ def describe_exit(code: int) -> str:
 class Helper:
     """A process running ``module.main``, a connection to it, and what it printed."""
 
-    def __init__(self, module: str, env: Mapping[str, str]) -> None:
-        self.output = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
+    def __init__(self, module: str, env: Mapping[str, str], output: IO[bytes] | None = None) -> None:
+        self.output = output or tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
         # TemporaryFile ignores the "a". Without it, writes after a truncation would leave a hole.
         fcntl.fcntl(self.output, fcntl.F_SETFL, os.O_APPEND)
         ours, theirs = socket.socketpair()

@@ -4,11 +4,13 @@ import difflib
 import getpass
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from raycompile.errors import SettingError
+from raycompile.jobs.stored import StoreSpec
 
 OPTION_PREFIX = "raycompile."
 _ENV_PREFIX = "RAYCOMPILE_"
@@ -49,6 +51,17 @@ class Settings:
 
     namespace: str = ""
     """Who shares whole graphs. Unset: the user."""
+
+    progress: bool = True
+    """Show long compiles on the terminal, if there is one and this is rank 0."""
+
+    record: str = ""
+    """The folder to record compiles in, for ``raycompile report``."""
+
+    def store_spec(self, tag: str = "") -> StoreSpec | None:
+        if self.store_mode == "off":
+            return None
+        return StoreSpec(self.store, self.store_mode == "readwrite", self.store_max_bytes, tag)
 
     @property
     def store_max_bytes(self) -> int:
@@ -134,6 +147,22 @@ def _location(value: object) -> str:
     return location if "://" in location or location.startswith("~") else os.path.abspath(location)
 
 
+def default_record_folder() -> str:
+    import platformdirs
+
+    return str(platformdirs.user_cache_path("raycompile") / "recordings")
+
+
+def _record(value: object) -> str:
+    try:
+        is_on = _flag(value)
+    except ValueError:
+        if "://" in str(value):
+            raise ValueError("It must be on, off or a folder on this machine.") from None
+        return os.path.abspath(os.path.expanduser(str(value).strip()))
+    return default_record_folder() if is_on else ""
+
+
 def _one_of(*words: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if (word := str(value).strip().lower()) not in words:
@@ -143,9 +172,14 @@ def _one_of(*words: str) -> Callable[[object], str]:
     return parse
 
 
+_STORE_FLAGS = dict.fromkeys(("0", "false", "no"), "off") | dict.fromkeys(
+    ("1", "true", "yes", "on"), "readwrite"
+)
+
+
 def _store_mode(value: object) -> str:
     word = str(value).strip().lower().replace("-", "").replace("_", "")
-    return _one_of("readwrite", "readonly", "off")("off" if word in ("0", "false", "no") else word)
+    return _one_of("readwrite", "readonly", "off")(_STORE_FLAGS.get(word, word))
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
@@ -160,6 +194,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "store_mode": _store_mode,
     "store_max_gb": _size,
     "namespace": lambda value: str(value).strip(),
+    "progress": _flag,
+    "record": _record,
 }
 OPTION_NAMES = tuple(OPTION_PREFIX + name for name in _PARSERS)
 
@@ -180,6 +216,15 @@ def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str
         except ValueError as error:
             raise SettingError(f"Bad value {value!r} for {spell(name)}. {error}") from None
     return parsed
+
+
+def misspelt_variables() -> list[tuple[str, str]]:
+    """Environment variables that look like ours and are not, each with a hint."""
+    valid = [_ENV_PREFIX + name.upper() for name in _PARSERS]
+    ours = [name for name in os.environ if name.upper().startswith(_ENV_PREFIX) and os.environ[name].strip()]
+    # Kubernetes sets variables like these for a service that is named after us.
+    wrong = [name for name in ours if name not in valid and not re.search(r"_PORT(_|$)|_SERVICE_", name)]
+    return [(name, suggestion(name.upper(), valid)) for name in wrong]
 
 
 def configure(**settings: object) -> None:

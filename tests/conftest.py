@@ -2,6 +2,8 @@ import dataclasses
 import logging
 import os
 import secrets
+import subprocess
+import sys
 
 import pytest
 from hypothesis import settings
@@ -9,6 +11,7 @@ from hypothesis import settings
 import raycompile
 from raycompile.cluster.private import RAY_ENV
 from raycompile.report.counters import counters
+from raycompile.report.recorder import recorder
 from raycompile.settings import Settings
 from tests.support.cluster import LocalCluster
 from tests.support.shop import Shop
@@ -35,6 +38,7 @@ def _own_environment(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _fresh_counters_and_settings():
     counters.reset()
+    recorder.reset()
     yield
     raycompile.configure(**dict.fromkeys(field.name for field in dataclasses.fields(Settings)))
     raycompile.disable()
@@ -68,6 +72,19 @@ def shop(tmp_path):
     """Real C++ jobs, for tests that need no torch."""
     yield Shop(tmp_path)
     raycompile.shutdown()
+
+
+@pytest.fixture
+def command():
+    """Runs `raycompile` with these arguments, in a process of its own."""
+
+    def run(*arguments, **env):
+        program = [sys.executable, "-c", "from raycompile.cli import main; main()", *map(str, arguments)]
+        return subprocess.run(
+            program, env={**os.environ, "COLUMNS": "160", **env}, capture_output=True, text=True
+        )
+
+    return run
 
 
 @pytest.fixture

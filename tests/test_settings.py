@@ -1,7 +1,9 @@
+import os
+
 import pytest
 
 import raycompile
-from raycompile.settings import resolve
+from raycompile.settings import misspelt_variables, resolve
 
 
 def test_options_beat_configure_which_beats_the_environment(monkeypatch):
@@ -27,6 +29,12 @@ def test_options_beat_configure_which_beats_the_environment(monkeypatch):
         ("compile_timeout_s", "inf", float("inf")),
         ("max_workers", "8.0", 8),
         ("on_timeout", "Raise", "raise"),
+        ("store_mode", "Read-Only", "readonly"),
+        ("store_mode", "1", "readwrite"),
+        ("store_max_gb", "5 GB", 5),
+        ("progress", "no", False),
+        ("record", " ~/runs ", os.path.expanduser("~/runs")),
+        ("record", "False", ""),
     ],
 )
 def test_values_work_as_people_type_them(monkeypatch, name, typed, value):
@@ -44,12 +52,19 @@ def test_values_work_as_people_type_them(monkeypatch, name, typed, value):
         ("worker_wait_s", "nan"),
         ("max_workers", "1.5"),
         ("max_workers", "inf"),
+        ("record", "s3://bucket/runs"),
     ],
 )
 def test_a_bad_value_names_its_variable(monkeypatch, name, typed):
     monkeypatch.setenv(variable := f"RAYCOMPILE_{name.upper()}", typed)
     with pytest.raises(raycompile.SettingError, match=variable):
         resolve()
+
+
+def test_a_misspelt_variable_is_found(monkeypatch):
+    for name in ("RAYCOMPILE_ADRESS", "RAYCOMPILE_FORCE", "RAYCOMPILE_HEAD_SVC_SERVICE_HOST"):
+        monkeypatch.setenv(name, "1")
+    assert misspelt_variables() == [("RAYCOMPILE_ADRESS", "The nearest valid one is 'RAYCOMPILE_ADDRESS'.")]
 
 
 def test_a_refused_call_changes_nothing():

@@ -19,7 +19,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from raycompile.client import failures, fallback
+from raycompile.client import accounts, failures, fallback
 from raycompile.client.calls import Calls, NoAnswerError
 from raycompile.client.link import Link
 from raycompile.client.local import LocalBuilders
@@ -35,6 +35,7 @@ from raycompile.jobs.protocol import (
     Lost,
     Notice,
     NotStored,
+    OnItsOwn,
     Priority,
     Promote,
     Question,
@@ -43,6 +44,7 @@ from raycompile.jobs.protocol import (
     Started,
     Status,
     StoreTrouble,
+    Tally,
     Warm,
 )
 from raycompile.report.counters import counters
@@ -54,6 +56,7 @@ MAX_SENT = 4096
 
 _SHUT_DOWN = "raycompile was shut down during a compile"
 _TICK_S = 0.1
+_TALLY_S = 0.5
 _KEEP_BUILDERS_S = 20.0
 _KEEP_GUESS_S = 120.0
 _KEEP_SIDECAR_S = 120.0
@@ -73,7 +76,7 @@ class Client:
         self._by_name: dict[tuple[str, str], Ticket] = {}
         self._unsent: dict[Ticket, None] = {}
         self._sent = 0
-        self._used_at = self._stalled_since = self._reviewed_at = 0.0
+        self._used_at = self._stalled_since = self._reviewed_at = self._tallied_at = 0.0
         # Until the cluster starts a job of ours again, the next ones are not made to wait for it in turn.
         self._was_passed_over = False
         self._closing = threading.Lock()
@@ -224,7 +227,11 @@ class Client:
             elif isinstance(notice, StoreTrouble):
                 counters.add_reason("store_unavailable")
                 counters.warn_once("store_unavailable", f"going on without the store: {notice.cause}")
-            elif not isinstance(notice, Status) and (ticket := self._tickets.get(notice.ticket)):
+            elif isinstance(notice, OnItsOwn):
+                accounts.found_no_cluster()
+            elif isinstance(notice, Status):
+                counters.workers = max(notice.workers.values(), default=0)
+            elif ticket := self._tickets.get(notice.ticket):
                 ticket.may_be_stored = False
                 if isinstance(notice, NotStored):
                     continue
@@ -240,6 +247,7 @@ class Client:
             self._stalled_since = self._clock.now()
         self._remote.fail(cause)
         self._calls.fail_all(cause)
+        counters.workers = 0
         if was_up and self._tickets:
             counters.warn_once("no_cluster", f"lost the cluster, and will reconnect. The cause: {cause}")
         self._sent = 0
@@ -255,14 +263,8 @@ class Client:
         ticket.is_sent = False
         self._sent -= 1
         if finished.outcome.verdict is Verdict.BUILT:
-            counters.add(
-                "cache_hits"
-                if finished.from_store
-                else "deduplicated"
-                if finished.joined
-                else "compiled_remote"
-            )
-            self._built(ticket, finished.outcome)
+            accounts.built_by_cluster(ticket, finished)
+            self._end(ticket, finished.outcome.seconds)
         else:
             self._failed(ticket, finished.outcome, is_last=not ticket.order.settings.fallback)
 
@@ -275,32 +277,18 @@ class Client:
             if outcome.verdict is not Verdict.BUILT:
                 self._failed(ticket, outcome, is_last=with_torch)
                 return
-            counters.add_local(reason)
+            accounts.built_here(ticket, outcome, reason)
             if store := ticket.order.store:
                 self._calls.send(
                     Keep(store, store.name("kernels", ticket.order.job.key), files, False), Future()
                 )
-            if ticket.failures:
-                first = ticket.failures[0]
-                why = f"node {first.host} could not: {failures.summary(first)}"
-                counters.warn_once(reason, f"built {ticket.order.job.name} here, because {why}")
-            self._built(ticket, outcome)
-
-    def _built(self, ticket: Ticket, outcome: Outcome) -> None:
-        if outcome.seconds:
-            counters.add_time(ticket.order.job.name, outcome.seconds)
-        self._end(ticket, outcome.seconds)
+            self._end(ticket, outcome.seconds)
 
     def _failed(self, ticket: Ticket, outcome: Outcome, is_last: bool) -> None:
-        log.debug(
-            "%s %s on %s: %s", ticket.order.job.name, outcome.verdict.value, outcome.host, outcome.detail
-        )
+        accounts.failed(ticket, outcome)
         ticket.failures.append(outcome)
         self._reviewed_at = 0.0
-        if outcome.verdict is Verdict.TIMED_OUT:
-            counters.add("timeouts")
-            is_last |= ticket.order.is_candidate
-        if is_last:
+        if is_last or (outcome.verdict is Verdict.TIMED_OUT and ticket.order.is_candidate):
             self._end(ticket, failures.error_for(ticket.order, ticket.failures))
 
     def _end(self, ticket: Ticket, result: float | Exception) -> None:
@@ -323,6 +311,9 @@ class Client:
     def _review(self) -> None:
         if lost := self._remote.silence():
             self._on_lost(lost.cause)
+        if self.is_up and self._clock.now() - self._tallied_at > _TALLY_S and (news := counters.news()):
+            self._tallied_at = self._clock.now()
+            self._remote.send(Tally(news))
         if not self._tickets:
             if self._idle_s() > _KEEP_BUILDERS_S:
                 self._was_passed_over = False

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import queue
+import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from raycompile.client import logs
 from raycompile.jobs.protocol import Hello, Lost, Notice, Request
 from raycompile.processes import Helper, tail
 
@@ -17,7 +19,7 @@ _PACKAGE_FIELDS = ("pip", "uv", "conda", "py_executable", "image_uri")
 _EXIT_S = 7.0  # It may have a last graph to store.
 
 
-def _hello(address: str | None) -> Hello:
+def _hello(address: str | None, may_start: bool) -> Hello:
     """Asks Ray where this process is only if the user has imported Ray."""
     own_cluster = None
     runtime_env: Mapping[str, Any] = {}
@@ -33,14 +35,17 @@ def _hello(address: str | None) -> Hello:
     packages = {
         name: runtime_env[name] for name in _PACKAGE_FIELDS if name in runtime_env and address != "local"
     }
-    return Hello(address, own_cluster, json.dumps(packages, sort_keys=True))
+    name = f"{os.path.basename(sys.argv[0] if sys.argv else '')} ({os.getpid()} on {socket.gethostname()})"
+    return Hello(address, own_cluster, json.dumps(packages, sort_keys=True), name, may_start)
 
 
 class Link:
-    def __init__(self, address: str | None, deliver: Callable[["Link", list[Notice]], None]) -> None:
-        hello = _hello(address)
+    def __init__(
+        self, address: str | None, deliver: Callable[["Link", list[Notice]], None], may_start: bool = True
+    ) -> None:
+        hello = _hello(address, may_start)
         self._deliver = deliver
-        self._helper = Helper("raycompile.cluster.sidecar", os.environ)
+        self._helper = Helper("raycompile.cluster.sidecar", os.environ, logs.new())
         self._helper.connection.send(hello)
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="raycompile-writer", daemon=True)

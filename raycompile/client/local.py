@@ -1,8 +1,10 @@
 """Builders on this machine, for the work that the cluster does not do."""
 
+import itertools
 import socket
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from raycompile.client.ticket import Order
 from raycompile.jobs import archive
@@ -17,6 +19,7 @@ class LocalBuilders:
         self._on_done = on_done
         self._idle: list[Builder] = []
         self._busy: dict[int, Builder] = {}
+        self._names: dict[int, str] = {}
 
     @property
     def running(self) -> int:
@@ -30,12 +33,15 @@ class LocalBuilders:
         else:
             self._idle.remove(builder)
         self._busy[ticket] = builder
+        names = (f"local-{number}" for number in itertools.count())
+        self._names[ticket] = next(name for name in names if name not in self._names.values())
         threading.Thread(
             target=self._build, args=(ticket, order, builder), name="raycompile-local", daemon=True
         ).start()
 
     def release(self, ticket: int) -> bool:
         """Call this for each report. Returns whether that build had real torch."""
+        del self._names[ticket]
         self._idle.append(builder := self._busy.pop(ticket))
         return builder.with_torch
 
@@ -59,4 +65,4 @@ class LocalBuilders:
                 archive.install(files, order.destination)
         except Exception as error:  # Whatever it is, the ticket must hear of it.
             outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=f"{type(error).__name__}: {error}")
-        self._on_done(ticket, outcome, files)
+        self._on_done(ticket, replace(outcome, worker=self._names[ticket]), files)

@@ -18,8 +18,13 @@ _BUILDERS_KEPT = 2
 class CompileActor:
     """One CPU slot, and the builders that use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._builders: dict[Toolchain, Builder] = {}
+
+    def __repr__(self) -> str:
+        """Ray's dashboard shows this."""
+        return f"raycompile {self._name}"
 
     def prepare(self, toolchain: Toolchain) -> tuple[str, Outcome | None]:
         """This node's id, and what keeps it from building with ``toolchain``, if anything."""
@@ -49,12 +54,16 @@ class CompileActor:
 
 
 class TuningActor:
-    """One GPU. Without a name, it is the one that Ray has reserved for this actor."""
+    """One GPU. Without ``gpu``, it is the one that Ray has reserved for this actor."""
 
-    def __init__(self, gpu: str | None) -> None:
+    def __init__(self, name: str, gpu: str | None) -> None:
+        self._name = name
         if gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         self._builder: Builder | None = None
+
+    def __repr__(self) -> str:
+        return f"raycompile {self._name}"
 
     def ping(self) -> None:
         pass

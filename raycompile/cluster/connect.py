@@ -51,7 +51,7 @@ class Connection:
         on_found(is_private := address is None)
         if address is None:
             with deadline(_START_S, "the private Ray instance did not start"):
-                address = self._lease_private()
+                address = self._lease_private(hello.may_start)
 
         import ray
 
@@ -70,17 +70,17 @@ class Connection:
                 raise NoClusterError(f"cannot join the cluster at {address}: {error}") from error
         node = "" if is_ray_client else ray.get_runtime_context().get_node_id()
         with deadline(_START_S, f"the coordinator did not start on the cluster at {address}"):
-            self.coordinator = self._join(hello.runtime_env, node, needs_shelves=not is_private)
+            self.coordinator = self._join(hello, node, is_private)
 
-    def _lease_private(self) -> str:
+    def _lease_private(self, may_start: bool) -> str:
         private.use_private_environment()
-        self._lease = private.Lease(self._release)
+        self._lease = private.Lease(self._release, may_start)
         import ray  # noqa: F401  # While the instance starts.
 
         address, os.environ["RAY_AUTH_TOKEN"] = self._lease.wait()
         return address
 
-    def _join(self, pool: str, node: str, needs_shelves: bool) -> Any:
+    def _join(self, hello: Hello, node: str, is_private: bool) -> Any:
         import ray
         from ray.exceptions import GetTimeoutError, RayActorError
 
@@ -88,7 +88,7 @@ class Connection:
         while True:
             coordinator = self._coordinator()
             try:
-                joining = coordinator.join.remote(self.client, pool, node, needs_shelves)
+                joining = coordinator.join.remote(self.client, hello, node, is_private)
                 self.shelves = ray.get(joining, timeout=_STUCK_S)
                 break
             except GetTimeoutError:

@@ -11,10 +11,12 @@ from typing import Any
 import ray
 
 from raycompile.clock import AwakeClock
+from raycompile.cluster import inspection, metrics
 from raycompile.cluster.background import spawn
 from raycompile.cluster.fleet import Fleet
 from raycompile.cluster.queue import Need, Queue
 from raycompile.cluster.recent import Recent
+from raycompile.cluster.tuners import MARK
 from raycompile.cluster.tuning import Tuning
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import (
@@ -22,11 +24,16 @@ from raycompile.jobs.protocol import (
     Call,
     Cancel,
     Finished,
+    Hello,
+    Inspect,
     Notice,
     Promote,
+    Question,
     Reply,
     Request,
     Status,
+    Survey,
+    Tally,
     Warm,
 )
 from raycompile.jobs.toolchain import Toolchain
@@ -50,6 +57,7 @@ _MAX_WARM = 16
 
 @dataclass
 class _Member:
+    name: str
     pool: str
     node: str
     heard_at: float
@@ -60,6 +68,7 @@ class _Member:
     """Each toolchain that it has used: how many workers to keep ready, and until when."""
 
     header: Job | None = None
+    counts: Counter[str] = field(default_factory=Counter)
 
 
 class Coordinator:
@@ -74,18 +83,21 @@ class Coordinator:
         self._set_nodes(ray.nodes())
         self._upkeep: asyncio.Future[tuple[None, None]] | None = None
 
-    async def join(self, client: str, pool: str, node: str, needs_shelves: bool) -> Any:
+    def __repr__(self) -> str:
+        return "raycompile coordinator"
+
+    async def join(self, client: str, hello: Hello, node: str, is_private: bool) -> Any:
         """Returns the actor that reads and writes stores on this node's disk."""
-        if needs_shelves and self._shelves is None:
+        if not is_private and self._shelves is None:
             self._shelves = (
                 ray.remote(Shelves).options(**ON_THE_HEAD, max_restarts=-1, max_concurrency=32).remote()
             )
         if self._upkeep is None:
             self._upkeep = asyncio.gather(self._keep_up(), self._follow_nodes())
             self._upkeep.add_done_callback(_exit)
-        self._members[client] = member = _Member(pool, node, self._clock.now())
+        self._members[client] = member = _Member(hello.name, hello.runtime_env, node, self._clock.now())
         member.has_news.set()
-        self._queue.add_client(client, pool)
+        self._queue.add_client(client, hello.runtime_env)
         return self._shelves
 
     async def leave(self, client: str) -> None:
@@ -121,6 +133,9 @@ class Coordinator:
                 case Cancel(ticket):
                     self._queue.cancel(client, ticket)
                     self._recent.on_cancel(client, ticket)
+                case Tally(news):
+                    member.counts.update(news)
+                    metrics.count(news)
                 case Call():
                     spawn(self._reply(client, member, request))
         self._fleet.dispatch()
@@ -136,15 +151,46 @@ class Coordinator:
 
     async def _reply(self, client: str, member: _Member, call: Call) -> None:
         try:
-            reply = Reply(
-                call.number, await self._tuning.answer(client, member.pool, member.node, call.question)
-            )
+            reply = Reply(call.number, await self._answer(client, member, call.question))
         except Exception as error:  # The client then does without, and says why.
             reply = Reply(call.number, error=f"{type(error).__name__}: {error}")
         if client in self._members:
             self._notify(client, reply)
 
+    async def _answer(self, client: str, member: _Member, question: Question) -> object:
+        if isinstance(question, Survey):
+            return self._survey(client)
+        if isinstance(question, Inspect):
+            return await inspection.inspect(self._nodes, member.pool, question)
+        return await self._tuning.answer(client, member.pool, member.node, question)
+
+    def _survey(self, asker: str) -> dict[str, object]:
+        resources = {"cpus": "CPU", "gpus": "GPU", "tuning_gpus": MARK}
+        return {
+            "address": ray.get_runtime_context().gcs_address,
+            "ray": ray.__version__,
+            "is_private": self._shelves is None,
+            "nodes": [
+                {"host": node["NodeManagerHostname"], "address": node["NodeManagerAddress"]}
+                | {name: int(node["Resources"].get(resource, 0)) for name, resource in resources.items()}
+                for node in self._nodes
+                if node["Alive"]
+            ],
+            "actors": self._fleet.survey() + self._tuning.tuners.survey(),
+            "queue": self._queue.sizes(),
+            "clients": [
+                {
+                    "name": member.name,
+                    "open_jobs": self._queue.open_jobs(client),
+                    "counts": dict(member.counts),
+                }
+                for client, member in self._members.items()
+                if client != asker
+            ],
+        }
+
     def _set_nodes(self, nodes: list[dict[str, Any]]) -> None:
+        self._nodes = nodes
         self._fleet.set_nodes(nodes)
         self._tuning.tuners.set_nodes(nodes)
 
@@ -208,6 +254,11 @@ class Coordinator:
         while True:
             await asyncio.sleep(_NODES_EVERY_S)
             self._set_nodes(await asyncio.to_thread(ray.nodes))
+            metrics.gauge(
+                clients=len(self._members),
+                actors=len(self._fleet.survey()),
+                **{f"jobs_{state}": count for state, count in self._queue.sizes().items()},
+            )
 
 
 def _exit(upkeep: "asyncio.Future[tuple[None, None]]") -> None:

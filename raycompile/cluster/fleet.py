@@ -33,6 +33,7 @@ _RemoteActor = ray.remote(CompileActor)
 @dataclass(eq=False)
 class _Worker:
     id: int
+    name: str
     actor: Any
     pool: Pool
     shunned: frozenset[str]
@@ -45,10 +46,6 @@ class _Worker:
 
     headers: set[str] = field(default_factory=set)
     """Those that it was told to precompile for its node."""
-
-    @property
-    def name(self) -> str:
-        return f"compile-{self.id}"
 
 
 class Fleet:
@@ -78,6 +75,20 @@ class Fleet:
         return next(
             (why for pool, (_, why) in self._failed_starts.items() if pool.runtime_env == runtime_env), ""
         )
+
+    def survey(self) -> list[dict[str, str]]:
+        return [
+            {
+                "name": worker.name,
+                "host": self._hosts.get(worker.node or "", ""),
+                "state": "starting"
+                if worker.node is None
+                else "building"
+                if self._queue.is_busy(worker.id)
+                else "idle",
+            }
+            for worker in self._workers.values()
+        ]
 
     def precompile(self, need: Need, header: Job) -> None:
         """Have it done once on each node that has a worker for ``need``."""
@@ -151,8 +162,9 @@ class Fleet:
         }
         started = []
         for _ in range(count):
+            name = f"compile-{(number := next(self._ids))}"
             worker = _Worker(
-                next(self._ids), _RemoteActor.options(**options).remote(), need.pool, shunned, now, now
+                number, name, _RemoteActor.options(**options).remote(name), need.pool, shunned, now, now
             )
             self._workers[worker.id] = worker
             spawn(self._prepare(worker, need))

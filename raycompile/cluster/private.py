@@ -47,7 +47,8 @@ def use_private_environment() -> None:
 class Lease:
     """Keeps the private instance alive for as long as this process lives."""
 
-    def __init__(self, release: str) -> None:
+    def __init__(self, release: str, may_start: bool) -> None:
+        self._may_start = may_start
         namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid")]
         sharers = (os.getuid(), os.environ.get("SLURM_JOB_ID"), namespaces, sys.executable, release)
         self._name = "\0raycompile-" + hashlib.sha256(repr(sharers).encode()).hexdigest()[:24]
@@ -74,6 +75,10 @@ class Lease:
                     if error.errno != errno.EADDRINUSE:
                         raise
                 else:
+                    if not self._may_start:
+                        raise NoClusterError(
+                            "no cluster was started on this machine, and no private instance is running"
+                        )
                     listener.listen(socket.SOMAXCONN)
                     start_module(__name__, listener.fileno(), os.environ, sys.stderr.buffer)
             connection = socket.socket(socket.AF_UNIX)

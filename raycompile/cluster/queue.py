@@ -220,6 +220,13 @@ class Queue:
     def workers_on(self, node: str) -> int:
         return sum(count for site, count in self._headcount.items() if site.node == node)
 
+    def open_jobs(self, name: str) -> int:
+        return len(self._clients[name].waiters)
+
+    def sizes(self) -> dict[str, int]:
+        running = sum(len(run.entries) for run in self._runs.values())
+        return {"running": running, "queued": len(self._entries) - running}
+
     def running(self) -> Counter[Need]:
         return Counter(run.waiter.need for run in self._runs.values())
 
@@ -232,7 +239,7 @@ class Queue:
                 for need, lane in lanes.items():
                     wanted[need] += (count := min(len(lane), room[client]))
                     room[client] -= count
-        distinct = len(self._entries) - sum(len(run.entries) for run in self._runs.values())
+        distinct = self.sizes()["queued"]
         return +Counter({need: min(count, distinct) for need, count in wanted.items()})
 
     def _fits(self, site: _Site, need: Need) -> bool:

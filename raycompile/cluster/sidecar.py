@@ -36,12 +36,14 @@ from raycompile.jobs.protocol import (
     Measure,
     Notice,
     NotStored,
+    OnItsOwn,
     Prefetch,
     Promote,
     Reply,
     Request,
     Requeued,
     StoreTrouble,
+    TakeStock,
     Warm,
 )
 from raycompile.jobs.trial import Trial
@@ -73,13 +75,15 @@ class Sidecar:
         hello = self._client.recv()
         for work in (self._read_client, self._look_up):
             threading.Thread(target=self._or_give_up, args=[work], daemon=True).start()
-        self._cluster = cluster = Connection(hello, self._deadline, self._on_found)
+        self._cluster = cluster = Connection(hello, self._deadline, partial(self._on_found, hello.address))
         self._store.actor.set_result(cluster.shelves)
         threading.Thread(target=self._or_give_up, args=[partial(self._forward, cluster)], daemon=True).start()
         self._poll(cluster)
 
-    def _on_found(self, is_private: bool) -> None:
+    def _on_found(self, address: str | None, is_private: bool) -> None:
         """While the store has every answer, no private instance need start."""
+        if is_private and address is None:
+            self._tell([OnItsOwn()])
         self._store.is_head.set_result(is_private)
         if is_private:
             self._is_needed.wait()
@@ -140,6 +144,10 @@ class Sidecar:
             case Prefetch(spec, names):
                 reading = self._readers.submit(self._store.prefetch, spec, names)
                 reading.add_done_callback(lambda _: self._tell([Reply(call.number)]))
+            case TakeStock(spec, with_a_write):
+                self._readers.submit(
+                    lambda: self._tell([Reply(call.number, self._store.take_stock(spec, with_a_write))])
+                )
             case _:
                 return False
         return True

@@ -56,6 +56,12 @@ class StoreAccess:
             self._puts.add(future := self._threads.submit(put))
             future.add_done_callback(self._puts.discard)
 
+    def take_stock(self, spec: StoreSpec, with_a_write: bool) -> object:
+        try:
+            return self._call("take_stock", spec, with_a_write)
+        except Exception as error:
+            return {"error": f"{spec.location or 'the default folder'}: {getattr(error, 'cause', error)}"}
+
     def finish(self, timeout_s: float) -> None:
         wait(list(self._puts), timeout_s)
 

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -35,11 +35,16 @@ _RemoteActor = ray.remote(TuningActor)
 @dataclass(eq=False)
 class _Tuner:
     name: str
+
+    label: str
+    """What users see."""
+
     gpu: str | None
     """The borrowed GPU, or None for one that Ray reserves."""
 
     options: dict[str, Any]
     used_at: float
+    host: str = ""
     asked_at: float = 0.0
     down_until: float = 0.0
     actor: Any = None
@@ -51,7 +56,10 @@ class _Tuner:
 
     def start(self) -> Any:
         if self.actor is None:
-            self.actor, self.prepared = _RemoteActor.options(**self.options).remote(self.gpu), None
+            self.actor, self.prepared = (
+                _RemoteActor.options(**self.options).remote(self.label, self.gpu),
+                None,
+            )
         return self.actor
 
     def stop(self) -> None:
@@ -66,10 +74,17 @@ class Tuners:
         self._tuners: dict[str, _Tuner] = {}
         self._marked = 0
         self._turns = itertools.count()
+        self._numbers = itertools.count()
 
     def set_nodes(self, nodes: list[dict[str, Any]]) -> None:
         resources = [node["Resources"] for node in nodes if node["Alive"]]
         self._marked = sum(int(min(node.get(MARK, 0), node.get("GPU", 0))) for node in resources)
+
+    def survey(self) -> list[dict[str, str]]:
+        return [
+            {"name": tuner.label, "host": tuner.host, "state": "timing" if tuner.turn.locked() else "idle"}
+            for tuner in self._tuners.values()
+        ]
 
     def watch(self) -> None:
         for tuner in list(self._tuners.values()):
@@ -105,7 +120,7 @@ class Tuners:
                 failures.append(outcome.verdict)
                 if failures.count(outcome.verdict) == _MAX_TRIES[outcome.verdict]:
                     break
-            return outcome
+            return replace(outcome, worker=tuner.label)
 
     async def reclaim(self, client: str) -> None:
         """Returns once the memory is back, unless another rank on the same GPU still lends it."""
@@ -120,7 +135,9 @@ class Tuners:
     def _tuner(self, name: str, gpu: str | None, pool: str, **options: Any) -> _Tuner:
         if name not in self._tuners:
             options |= {"num_cpus": 0, "runtime_env": json.loads(pool)}
-            self._tuners[name] = _Tuner(name, gpu, options, self._clock.now())
+            self._tuners[name] = _Tuner(
+                name, f"tuning-{next(self._numbers)}", gpu, options, self._clock.now()
+            )
         self._tuners[name].used_at = self._clock.now()
         return self._tuners[name]
 
@@ -178,6 +195,7 @@ class Tuners:
         if problem := await self._prepare(tuner, job.toolchain):
             return problem
         outcome: Outcome = await _ask(tuner, tuner.actor.time.remote(job, timeout_s), timeout_s + _ANSWER_S)
+        tuner.host = outcome.host
         if outcome.verdict in (Verdict.CRASHED, Verdict.TIMED_OUT):
             tuner.prepared = None  # It holds no GPU memory now, and may have to import torch again.
         return outcome

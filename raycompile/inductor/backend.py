@@ -11,9 +11,10 @@ from raycompile.client import failures
 from raycompile.inductor import hooks, options, scope
 from raycompile.inductor.collector import collecting_less
 from raycompile.inductor.hook import Hook, UnsupportedError
-from raycompile.inductor.sketch import sketch
+from raycompile.inductor.sketch import describe, sketch
+from raycompile.report import activity
 from raycompile.report.counters import counters
-from raycompile.settings import Settings, resolve
+from raycompile.settings import Settings, misspelt_variables, resolve
 
 log = logging.getLogger(__name__)
 _split_options = options.split
@@ -92,16 +93,20 @@ def _compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         scope.is_everywhere() and isinstance(wrapper, torch._TorchCompileInductorWrapper)
     ):
         return original(*args, **kwargs)
-    with collecting_less():
+    try:
+        how = wrapper.kwargs if is_named else {}
+        stock, settings = (
+            _split_options(how.get("mode"), how.get("options")) if is_named else (wrapper, resolve())
+        )
+    except Exception:  # The backend will meet the same error, at a point where it can be raised.
+        return original(*args, **kwargs)
+    for name, hint in misspelt_variables():
+        counters.warn_once(name, f"ignoring {name}, which is not a setting. {hint}")
+    with activity.compiling(describe(frame["code"], frame["locals"]), settings), collecting_less():
         remember = None
         try:
-            how = (
-                _split_options(wrapper.kwargs.get("mode"), wrapper.kwargs.get("options"))
-                if is_named
-                else (wrapper, resolve())
-            )
-            remember = _warm(*how, frame)
-        except Exception:  # The backend will meet the same error, at a point where it can be raised.
+            remember = _warm(stock, settings, frame)
+        except Exception:
             log.debug("cannot start the cluster early", exc_info=True)
         compiled = original(*args, **kwargs)
     if remember is not None:

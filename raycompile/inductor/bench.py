@@ -22,6 +22,7 @@ from raycompile.inductor import triton_jobs
 from raycompile.jobs.protocol import Place, Question, Reclaim
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.jobs.trial import Gpu
+from raycompile.report import activity
 from raycompile.settings import Settings
 from raycompile.workers import conditions
 
@@ -165,4 +166,5 @@ class Bench:
             self.is_closed = True
             self._changed.notify_all()
         if self._has_lent:
-            wait([self.client.call(Reclaim())], _RECLAIM_S)
+            with activity.waiting("the GPU to be given back"):
+                wait([self.client.call(Reclaim())], _RECLAIM_S)

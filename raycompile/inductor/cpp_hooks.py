@@ -7,6 +7,7 @@ import logging
 import os
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from raycompile.client.ticket import Build
 from raycompile.inductor import cpp_jobs, scope
 from raycompile.inductor.futures import KernelFuture, build_or_count, is_tuning
 from raycompile.inductor.hook import Hook
+from raycompile.inductor.scope import holding
 from raycompile.inductor.session import Session
 from raycompile.jobs import archive
 from raycompile.jobs.protocol import Priority
@@ -38,10 +40,14 @@ class _Library(NamedTuple):
 
 
 _library: contextvars.ContextVar[_Library | None] = contextvars.ContextVar("raycompile_library", default=None)
+_name: contextvars.ContextVar[str] = contextvars.ContextVar("raycompile_kernel_name", default="")
 
 
 def _start(session: Session, builders: Sequence[Any]) -> Build:
-    return session.submit(*cpp_jobs.job(builders), Priority.NEEDED, is_tuning.get())
+    job, destination = cpp_jobs.job(builders)
+    return session.submit(
+        replace(job, name=_name.get() or job.name), destination, Priority.NEEDED, is_tuning.get()
+    )
 
 
 def _precompile_header(original: Callable[..., str], header: str, *args: Any, **kwargs: Any) -> str:
@@ -128,9 +134,10 @@ def _define_kernel(
     ):
         try:
             call: Any = ast.parse(kernel_body, mode="eval").body
-            codecache.CppPythonBindingsCodeCache.load_pybinding_async(
-                *map(ast.literal_eval, call.args), submit_fn=AsyncCompile.submit
-            )
+            with holding(_name, kernel_name):
+                codecache.CppPythonBindingsCodeCache.load_pybinding_async(
+                    *map(ast.literal_eval, call.args), submit_fn=AsyncCompile.submit
+                )
         except Exception:  # Inductor meets it again.
             log.debug("cannot start %s ahead", kernel_name, exc_info=True)
     return original(wrapper, kernel_name, kernel_body, *args, **kwargs)

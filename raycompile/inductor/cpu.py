@@ -24,6 +24,7 @@ from raycompile.inductor import cpp_jobs, scope
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 from raycompile.jobs.job import Job
+from raycompile.report import activity
 
 
 class _Probe(NamedTuple):
@@ -106,7 +107,8 @@ def _check_build(original: Callable[..., bool], isa: Any, code: str) -> bool:
         return original(isa, code)
     key = repr((identity(), isa.build_arch_flags(), code))
     if (verdict := _verdicts.setdefault((cache_dir(), key), mine := Future[bool]())) is not mine:
-        return verdict.result() or original(isa, code)
+        with activity.waiting("the CPU's probes"):
+            return verdict.result() or original(isa, code)
     works = False
     try:
         if not (works := session.fetch("probes", key) is not None) and (works := original(isa, code)):

@@ -28,7 +28,9 @@ from raycompile.inductor.session import Session
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.protocol import Claim, Measure, Priority, Publish, Seat
 from raycompile.jobs.trial import Timing, Trial
+from raycompile.report import activity
 from raycompile.report.counters import counters
+from raycompile.report.recorder import recorder
 from raycompile.workers.gpu_load import LoadWatch
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,8 @@ class TimeItHereError(Exception):
 
 class Decision(HurriedFuture):
     """Runs ``work`` on a thread of its own, unless another rank does. Resolves to None if no actor could."""
+
+    what = "tuning"
 
     def __init__(
         self, session: Session, bench: Bench, key: str, name: str, work: Callable[["Decision"], Any]
@@ -125,6 +129,7 @@ class Decision(HurriedFuture):
             log.debug("%s could not be timed: %s", self._name, outcome.detail)
             raise TimeItHereError("tuning_actor_failed", outcome.detail.strip().rpartition("\n")[2])
         counters.add("benchmarked_remote")
+        recorder.add("timing", self._name, outcome.seconds, lane=outcome.lane)
         if outcome.timing is not None:
             self._is_sound &= not outcome.timing.was_disturbed
             return outcome.timing
@@ -210,7 +215,7 @@ def decide_here(session: Session, key: str, index: int, measure: Callable[[], An
     found = _stored(session, key) if is_open else None
     if found is None and is_up:
         torch.cuda.synchronize(index)  # A collective in flight must not hold up the ranks that wait for us.
-        with contextlib.suppress(NoAnswerError):
+        with contextlib.suppress(NoAnswerError), activity.waiting("another rank's tuning"):
             found = client.call(Claim(key)).result()
     if found is not None:
         counters.add("decisions_joined")

@@ -16,6 +16,7 @@ from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 from raycompile.jobs.protocol import Priority
 from raycompile.jobs.trial import Method, Trial
+from raycompile.report import activity
 from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
@@ -118,7 +119,7 @@ def _as_completed(original: Callable[..., Any], futures: Any, *args: Any, **kwar
     for future in futures:
         if isinstance(future, HurriedFuture):
             future.hurry()
-    return original(futures, *args, **kwargs)
+    return activity.each_awaited("builds", original(futures, *args, **kwargs))
 
 
 def _time_module(

@@ -14,20 +14,17 @@ from torch._inductor.exc import CppCompileError, CUDACompileError
 
 from raycompile.client.ticket import Build, BuildInProcessError, RejectedKernelError
 from raycompile.errors import ClusterUnavailableError, CompileTimeoutError, WorkerCrashError
+from raycompile.inductor.scope import holding
 from raycompile.inductor.session import SERIAL, Session
+from raycompile.report import activity
 from raycompile.report.counters import counters
 
 is_tuning: ContextVar[bool] = ContextVar("raycompile_is_tuning", default=False)
 """Whatever is built now is a candidate, which the graph can do without."""
 
 
-@contextlib.contextmanager
-def tuning() -> Iterator[None]:
-    token = is_tuning.set(True)
-    try:
-        yield
-    finally:
-        is_tuning.reset(token)
+def tuning() -> contextlib.AbstractContextManager[None]:
+    return holding(is_tuning, True)
 
 
 class StopTuning(BaseException):
@@ -75,7 +72,8 @@ def inductor_error(build: Build, error: BaseException) -> BaseException:
 def wait_for(session: Session, build: Build) -> str | None:
     """Block until the files are in place. Returns a reason if the caller must build them itself."""
     session.hurry([build])
-    error = build.exception()
+    with activity.waiting("builds"):
+        error = build.exception()
     if isinstance(error, BuildInProcessError):
         counters.warn_once(error.reason, f"building {build.order.job.name} in this process ({error.reason})")
         return error.reason
@@ -99,12 +97,15 @@ def build_or_count(session: Session, start: Callable[[], Build]) -> None:
 class HurriedFuture(Future[Any], abc.ABC):
     """Work that goes to the front of every queue once somebody waits for it."""
 
+    what = "builds"
+
     @abc.abstractmethod
     def hurry(self) -> None: ...
 
     def result(self, timeout: float | None = None) -> Any:
         self.hurry()
-        return super().result(timeout)
+        with activity.waiting(self.what):
+            return super().result(timeout)
 
 
 class KernelFuture(HurriedFuture):

@@ -20,6 +20,7 @@ from raycompile.inductor.futures import build_or_count, is_tuning, tuning
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 from raycompile.jobs.protocol import Priority
+from raycompile.report import activity
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,8 @@ def _make_benchmark_fn(original: Callable[..., Any], *args: Any, **kwargs: Any) 
         with tuning():
             builds = [build for choice in choices for build in _start_candidate(session, choice)]
         session.hurry(builds)
-        concurrent.futures.wait(builds)
+        with activity.waiting("builds"):
+            concurrent.futures.wait(builds)
         return time_them(choices)
 
     return build_and_time

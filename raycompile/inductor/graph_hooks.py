@@ -15,6 +15,7 @@ from raycompile.inductor.collector import collecting_less
 from raycompile.inductor.futures import HurriedFuture, tuning_may_stop
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
+from raycompile.report import activity
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,17 @@ def _compile_graph(
     session = Session(outer.settings)
     session.may_lend = True
     session.gemms_to_come, outer.gemms_to_come = outer.gemms_to_come, []
-    with contextlib.closing(session), scope.entered(session), tuning_may_stop(), collecting_less():
+    kind = (
+        "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"
+    )
+    name = f"{kind} graph {torch._guards.CompileContext.current_compile_id() or ''}".strip()
+    with (
+        activity.compiling(name, session.settings),
+        contextlib.closing(session),
+        scope.entered(session),
+        tuning_may_stop(),
+        collecting_less(),
+    ):
         return original(gm, example_inputs, *args, **kwargs)
 
 

@@ -23,7 +23,7 @@ def unsupported() -> str | None:
 def _install() -> str | None:
     if sys.platform != "linux":
         return "raycompile supports only Linux"
-    modules = ["graph_hooks", "cpp_hooks", "cpu", "gpu_library_hooks", "store_hooks"]
+    modules = ["graph_hooks", "cpp_hooks", "cpu", "gpu_library_hooks", "memory_hooks", "store_hooks"]
     if has_triton_package():
         modules += ["triton_hooks", "template_hooks", "fusion_hooks", "search_hooks"]
         modules += ["repeat_hooks", "rehearsal"]

@@ -18,8 +18,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from raycompile.inductor import scope
 from raycompile.inductor.hook import Hook
+from raycompile.inductor.scope import holding
 from raycompile.inductor.session import Session
-from raycompile.inductor.triton_builds import holding
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raycompile.inductor.session import Session
@@ -37,9 +37,13 @@ def enter_for_good(session: "Session") -> None:
 
 
 @contextlib.contextmanager
-def entered(session: "Session") -> Iterator["Session"]:
-    token = _session.set(session)
+def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
-        yield session
+        yield
     finally:
-        _session.reset(token)
+        variable.reset(token)
+
+
+def entered(session: "Session") -> contextlib.AbstractContextManager[None]:
+    return holding(_session, session)

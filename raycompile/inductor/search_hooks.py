@@ -9,7 +9,7 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
@@ -24,9 +24,10 @@ from raycompile.inductor import bench, scope, search, triton_builds, triton_hook
 from raycompile.inductor.decision import Decision, decide_here
 from raycompile.inductor.futures import HurriedFuture, KernelFuture, tuning, tuning_may_stop
 from raycompile.inductor.hook import Hook
+from raycompile.inductor.scope import holding
 from raycompile.inductor.session import Session
-from raycompile.inductor.triton_builds import holding
 from raycompile.jobs.protocol import Priority
+from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.workers.timing import settle
 
@@ -46,6 +47,8 @@ class _Searched(HurriedFuture):
     A winner that is not final is one more config for the search at the first launch. That search then tends
     to start where this one ended, among configs that are all built.
     """
+
+    what = "tuning"
 
     def __init__(self, session: Session, kernel: Any, decision: Decision, is_final: bool) -> None:
         super().__init__()
@@ -83,6 +86,7 @@ class _Searched(HurriedFuture):
                         took_ns = time.monotonic_ns() - self._started_at
                         self._save = partial(kernel.save_cache_hook, winner, took_ns, search.descends(kernel))
                     settle(kernel, winner)
+                    _note_winner(kernel, winner)
             self._loading = triton_hooks.submit_kernel(self._session, kernel)
         except BaseException as error:
             self.set_exception(error)
@@ -96,6 +100,12 @@ class _Searched(HurriedFuture):
             self.set_exception(error)
         else:
             self.set_result(Future.result(loading))
+
+
+def _note_winner(kernel: Any, config: Any, timings: Collection[float] = ()) -> None:
+    fields = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    winner = ", ".join(f"{name}={value}" for name, value in fields.items())
+    activity.note_winner(kernel.fn.__name__, winner, timings)
 
 
 def _shun(kernel: Any, unsafe: set[object]) -> None:
@@ -197,7 +207,10 @@ def _time_all_configs(original: Callable[..., Any], kernel: Any, *args: Any, **k
         return [own[launcher] for launcher in launchers]
 
     key = _key(kernel, "configs", [launcher.config for launcher in launchers])
-    timings = decide_here(session, key, kernel.device_props.index, measure)
+    with activity.step(f"timing {kernel.fn.__name__}"):
+        timings = decide_here(session, key, kernel.device_props.index, measure)
+        used = [own[launcher] for launcher in launchers] if own else timings
+        _note_winner(kernel, launchers[used.index(min(used))].config, used)
     if own:
         return own  # Even if another rank was first: later versions have already unloaded our losers.
     kernel.reset_to_zero_args(*args, **kwargs)
@@ -239,14 +252,15 @@ def _descend(
         finally:
             ahead.keep_only()
 
-    winner = decide_here(
-        session, _key(kernel, "descent", [baseline_config]), kernel.device_props.index, measure
-    )
-    return (
-        baseline_config
-        if winner == search.describe(baseline_config)
-        else search.revive(winner, baseline_config)
-    )
+    with activity.step(f"searching {kernel.fn.__name__}"):
+        found = decide_here(
+            session, _key(kernel, "descent", [baseline_config]), kernel.device_props.index, measure
+        )
+        has_moved = found != search.describe(baseline_config)
+        _note_winner(
+            kernel, winner := search.revive(found, baseline_config) if has_moved else baseline_config
+        )
+    return winner
 
 
 _AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner."

@@ -18,6 +18,7 @@ from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import Fetch, Keep, Prefetch, Priority, Question, Warm
 from raycompile.jobs.stored import StoreSpec
 from raycompile.jobs.toolchain import Toolchain
+from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.settings import Settings
 
@@ -75,11 +76,9 @@ class Session:
 
     @property
     def store(self) -> StoreSpec | None:
-        settings = self.settings
-        if settings.store_mode == "off" or self.is_serial or config.force_disable_caches:
+        if self.is_serial or config.force_disable_caches:
             return None
-        may_write, tag = settings.store_mode == "readwrite", torch.compiler.config.cache_key_tag
-        return StoreSpec(settings.store, may_write, settings.store_max_bytes, tag)
+        return self.settings.store_spec(torch.compiler.config.cache_key_tag)
 
     def fetch(self, kind: str, key: str) -> bytes | None:
         if (store := self.store) is None:
@@ -96,7 +95,10 @@ class Session:
 
     def _answer(self, question: Question) -> bytes | None:
         wait_s = min(max(_STORE_S, self.settings.patience_s), 3600)
-        with contextlib.suppress(NoAnswerError, concurrent.futures.TimeoutError):
+        with (
+            contextlib.suppress(NoAnswerError, concurrent.futures.TimeoutError),
+            activity.waiting("the store"),
+        ):
             return registry.client_for(self.settings.address).call(question).result(wait_s)  # type: ignore[no-any-return]
         return None
 

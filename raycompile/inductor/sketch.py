@@ -14,6 +14,12 @@ import torch
 _MOST_ITEMS = 32
 
 
+def describe(code: CodeType, arguments: Mapping[str, object]) -> str:
+    """What to call the frame. A model's is often that of some wrapper."""
+    owners = (type(arguments.get(name)) for name in ("self", "fn"))
+    return next((owner.__name__ for owner in owners if issubclass(owner, torch.nn.Module)), code.co_name)
+
+
 def sketch(code: CodeType, arguments: Mapping[str, object]) -> tuple[object, ...]:
     place = os.path.basename(code.co_filename), code.co_name, code.co_firstlineno
     return place, _outline(dict(arguments), depth=2), torch.is_grad_enabled(), torch.__version__

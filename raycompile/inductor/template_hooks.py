@@ -19,11 +19,14 @@ from raycompile.inductor import rehearsal, scope, search, triton_builds
 from raycompile.inductor.decision import Decision, TimeItHereError, decide_here
 from raycompile.inductor.futures import KernelFuture, StopTuning, tuning
 from raycompile.inductor.hook import Hook
+from raycompile.inductor.scope import holding
 from raycompile.inductor.session import Session
-from raycompile.inductor.triton_builds import Candidate, holding
+from raycompile.inductor.triton_builds import Candidate
 from raycompile.jobs.protocol import Priority
 from raycompile.jobs.trial import Method, Trial
+from raycompile.report import activity
 from raycompile.report.counters import counters
+from raycompile.report.recorder import recorder
 
 log = logging.getLogger(__name__)
 
@@ -246,7 +249,14 @@ def _do_autotuning(
     if session and contest and (contest.decision is None or contest.decision.result() is None):
         _await_builds(session, contest, choices)
     with tuning(), holding(_contest, contest):
-        return original(cache, name, input_nodes, layout, input_gen_fns, inputs_key, choices, *args, **kwargs)
+        timings = original(
+            cache, name, input_nodes, layout, input_gen_fns, inputs_key, choices, *args, **kwargs
+        )
+    if session and timings and recorder.is_on:
+        best = min(timings, key=timings.get)
+        shapes = ", ".join("x".join(map(str, node.get_size())) for node in input_nodes)
+        activity.note_winner(f"{name}({shapes})", f"{best.name} {best.description}".strip(), timings.values())
+    return timings
 
 
 def _await_builds(session: Session, contest: Contest, choices: Sequence[Any]) -> None:
@@ -258,7 +268,7 @@ def _await_builds(session: Session, contest: Contest, choices: Sequence[Any]) ->
             elif entrant.candidate and entrant.candidate.build:
                 started.append((choice, future := KernelFuture(session, None, [entrant.candidate.build])))
                 future.hurry()
-    for done in concurrent.futures.as_completed(future for _, future in started):
+    for done in activity.each_awaited("builds", concurrent.futures.as_completed(it for _, it in started)):
         if isinstance(error := done.exception(), StopTuning):
             raise error
     for choice, future in started:

@@ -1,14 +1,14 @@
 """Starts the build of a kernel in a config, by letting Inductor go as far as ``triton.compile``."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from raycompile.client.ticket import Build
 from raycompile.inductor import triton_jobs
 from raycompile.inductor.futures import is_tuning
+from raycompile.inductor.scope import holding
 from raycompile.inductor.session import Session
 from raycompile.inductor.triton_jobs import Call
 from raycompile.jobs.protocol import Priority
@@ -39,15 +39,6 @@ class _Captured(BaseException):
 
 def capture(call: Call) -> None:
     raise _Captured(call)
-
-
-@contextlib.contextmanager
-def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def can_send(session: Session, kernel: Any) -> bool:

@@ -16,8 +16,9 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from raycompile.inductor import scope, triton_builds, triton_jobs
 from raycompile.inductor.futures import HurriedFuture, KernelFuture, is_tuning, wait_for
 from raycompile.inductor.hook import Hook
+from raycompile.inductor.scope import holding
 from raycompile.inductor.session import SERIAL, Session
-from raycompile.inductor.triton_builds import before_compile, capture, holding
+from raycompile.inductor.triton_builds import before_compile, capture
 from raycompile.inductor.triton_jobs import Call
 from raycompile.jobs.protocol import Priority
 from raycompile.report.counters import counters

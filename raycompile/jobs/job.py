@@ -122,4 +122,8 @@ class Outcome:
     timing: Timing | None = None
 
     worker: str = ""
-    """The actor's name. Empty for a build outside the cluster."""
+    """The name of the actor, or of the local builder."""
+
+    @property
+    def lane(self) -> str:
+        return f"{self.worker} on {self.host}" if self.worker else self.host

@@ -35,6 +35,12 @@ class Hello:
     runtime_env: str
     """JSON: the parts of that process's ``runtime_env`` which decide what is installed."""
 
+    name: str = ""
+    """How ``raycompile status`` shows the client."""
+
+    may_start: bool = True
+    """Whether a private instance may be started."""
+
 
 @dataclass(frozen=True)
 class Warm:
@@ -67,6 +73,34 @@ class Promote:
 @dataclass(frozen=True)
 class Cancel:
     ticket: int
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What was added to the client's counters."""
+
+    news: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Answered with what ``raycompile status`` shows, less the store."""
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Every node with CPUs builds each job. Answered with a list of Inspected."""
+
+    jobs: tuple[Job, ...]
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Inspected:
+    node: str
+    key: str
+    outcome: Outcome
+    files: bytes
 
 
 @dataclass(frozen=True)
@@ -139,8 +173,18 @@ class Keep:
     replace: bool
 
 
-# The sidecar answers the last three itself.
-Question = Claim | Publish | Place | Measure | Reclaim | Fetch | Prefetch | Keep
+@dataclass(frozen=True)
+class TakeStock:
+    """Answered with the store's ``location`` and the sizes of its ``kinds``, or with an ``error``."""
+
+    store: StoreSpec
+    with_a_write: bool
+
+
+# The sidecar answers the last four itself.
+Question = (
+    Survey | Inspect | Claim | Publish | Place | Measure | Reclaim | Fetch | Prefetch | Keep | TakeStock
+)
 
 
 @dataclass(frozen=True)
@@ -151,7 +195,7 @@ class Call:
     question: Question
 
 
-Request = Warm | Ask | Promote | Cancel | Call
+Request = Warm | Ask | Promote | Cancel | Tally | Call
 
 # To the client.
 
@@ -211,6 +255,11 @@ class StoreTrouble:
 
 
 @dataclass(frozen=True)
+class OnItsOwn:
+    """No cluster was named or found."""
+
+
+@dataclass(frozen=True)
 class Lost:
     """A sidecar's last message."""
 
@@ -224,4 +273,4 @@ class Reply:
     error: str = ""
 
 
-Notice = Status | Started | Requeued | Finished | NotStored | StoreTrouble | Reply | Lost
+Notice = Status | Started | Requeued | Finished | NotStored | StoreTrouble | OnItsOwn | Reply | Lost

@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 
 log = logging.getLogger("raycompile")
 
-_SLOWEST = 25
+SLOWEST = 25
+
+FALLBACK = "fallback:"
+"""In a tally, this comes before a reason."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,10 @@ class Counters:
         self._reasons: Counter[str] = Counter()
         self._slowest: list[tuple[float, str]] = []
         self._warned: set[str] = set()
+        self._published: Counter[str] = Counter()
+
+        self.workers = 0
+        """How many the cluster last said that it has for this process."""
 
     def add(self, counter: str, count: int = 1) -> None:
         with self._lock:
@@ -81,7 +88,7 @@ class Counters:
 
     def add_time(self, kernel: str, seconds: float) -> None:
         with self._lock:
-            push = heapq.heappush if len(self._slowest) < _SLOWEST else heapq.heappushpop
+            push = heapq.heappush if len(self._slowest) < SLOWEST else heapq.heappushpop
             push(self._slowest, (seconds, kernel))
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -89,6 +96,17 @@ class Counters:
             level = logging.DEBUG if topic in self._warned else logging.WARNING
             self._warned.add(topic)
         log.log(level, "raycompile: %s", message)
+
+    def tally(self) -> Counter[str]:
+        with self._lock:
+            return self._counts + Counter(
+                {FALLBACK + reason: count for reason, count in self._reasons.items()}
+            )
+
+    def news(self) -> Counter[str]:
+        """What was added to the tally since the last call."""
+        before, self._published = self._published, self.tally()
+        return self._published - before
 
     def snapshot(self) -> Stats:
         with self._lock:

@@ -42,9 +42,8 @@ def info(store: str | None) -> None:
     """Show what the store holds."""
     with _opened(store) as (opened, _):
         click.echo(f"Store: {opened.location}")
-        for kind in KINDS:
-            sizes = [file.size for _, file in opened.entries([kind])]
-            click.echo(f"{kind:8} {len(sizes):9,} entries {sum(sizes) / 1e6:10,.1f} MB")
+        for kind, size in opened.sizes().items():
+            click.echo(f"{kind:8} {size['entries']:9,} entries {size['bytes'] / 1e6:10,.1f} MB")
 
 
 @cache.command()

@@ -1,6 +1,7 @@
 """Batched access to whichever stores clients name."""
 
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,9 @@ class Shelves:
         self._readers = ThreadPoolExecutor(16)
         self._pruning = threading.Lock()
 
+    def __repr__(self) -> str:
+        return "raycompile store"
+
     def get(self, spec: StoreSpec, names: Sequence[Name]) -> list[bytes | None]:
         # Opened each time, since a newer release may have changed its format meanwhile.
         store = Store(spec.location)
@@ -27,6 +31,13 @@ class Shelves:
         store = Store(spec.location)
         if (replace or store.get(name) is None) and store.put(name, value, spec.max_bytes):
             threading.Thread(target=self._prune, args=(store, spec.max_bytes), daemon=True).start()
+
+    def take_stock(self, spec: StoreSpec, with_a_write: bool) -> dict[str, object]:
+        store = Store(spec.location)
+        if with_a_write:
+            store.put(name := spec.name("probes", os.urandom(8).hex()), b"", spec.max_bytes)
+            store.remove(name)
+        return {"location": store.location, "kinds": store.sizes()}
 
     def _prune(self, store: Store, max_bytes: int) -> None:
         try:

@@ -108,6 +108,10 @@ class Store:
                 if name := name_at(file.path):
                     yield name, file
 
+    def sizes(self) -> dict[str, dict[str, int]]:
+        files = {kind: [file.size for _, file in self.entries([kind])] for kind in KINDS}
+        return {kind: {"entries": len(sizes), "bytes": sum(sizes)} for kind, sizes in files.items()}
+
     def prune(self, max_bytes: int) -> int:
         """Remove what was used least recently, and what killed writers left. Counts the former."""
         total = removed = 0

@@ -3,12 +3,13 @@
 import contextlib
 import hashlib
 import logging
-import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
+
+from raycompile.processes import own_folder
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ MAX_BYTES = 2 * 2**30
 def precompiled(header: str, command: Sequence[str], toolchain_key: str, temp: Path) -> str:
     """What to give ``-include`` for ``header``. Where it cannot be precompiled, the build is only slower."""
     try:
-        folder = _private_folder(temp / f"raycompile-headers-{os.getuid()}")
+        folder = own_folder(temp, "raycompile-headers")
         name = hashlib.sha256(repr((header, command, toolchain_key)).encode()).hexdigest()[:32]
         source, compiled = folder / f"{name}.h", folder / f"{name}.h.gch"
         with FileLock(folder / f"{name}.lock"):
@@ -37,13 +38,6 @@ def precompiled(header: str, command: Sequence[str], toolchain_key: str, temp: P
     except (OSError, subprocess.CalledProcessError):
         log.debug("cannot precompile %s", header, exc_info=True)
         return header
-
-
-def _private_folder(folder: Path) -> Path:
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} belongs to another user")
-    return folder
 
 
 def evict(folder: Path, max_bytes: int) -> None:

@@ -7,14 +7,13 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 import raycompile
-from tests.support.cluster import UNSHARE, can_hide_folders, eventually, is_alive, named, send
+from tests.support.cluster import OWN_NETWORK, UNSHARE, can_hide_folders, eventually, is_alive, named, send
 from tests.support.shop import answer
 
 
@@ -66,12 +65,9 @@ def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(shop, plain_
 @pytest.mark.skipif(not shutil.which("strace") or os.getuid(), reason="needs strace and root")
 def test_it_contacts_nothing_outside(shop, plain_env):
     """In a network of its own, so that even a failure of this test reaches nobody."""
-    up = "import fcntl, socket, struct;"
-    up += "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x41))"
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,bind", "-o", shop.folder / "trace"]
-    inside = ["unshare", "--net", "sh", "-ec", '"$0" -c "$1"; shift; exec "$@"', sys.executable, up]
     script = shop.script("assert answer(shop.submit(1)) == 1")
-    subprocess.run([*inside, *trace, *script], env=plain_env, check=True, timeout=120)
+    subprocess.run([*OWN_NETWORK, *trace, *script], env=plain_env, check=True, timeout=120)
     calls = re.findall(
         r'htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.+?)"', (shop.folder / "trace").read_text()
     )
@@ -86,7 +82,7 @@ def test_it_works_with_a_small_dev_shm_and_a_long_tmpdir(shop, plain_env):
     small = [*UNSHARE, "sh", "-ec", 'mount -t tmpfs -o size=64m none /dev/shm; exec "$@"', "sh"]
     script = shop.script("assert answer(shop.submit(1)) == 1 == raycompile.stats().compiled_remote")
     subprocess.run([*small, *script], env={**plain_env, "TMPDIR": str(temp)}, check=True, timeout=120)
-    eventually(lambda: not list(temp.iterdir()), 20)
+    eventually(lambda: [it.name for it in temp.iterdir()] == [f"raycompile-logs-{os.getuid()}"], 20)
 
 
 def test_it_is_started_again_after_it_dies(shop):

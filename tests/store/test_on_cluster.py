@@ -1,5 +1,6 @@
 """Kernels pass through the store, between processes and clusters."""
 
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 
 import raycompile
 from raycompile.jobs.stored import StoreSpec
-from tests.support.cluster import eventually, free_port
+from tests.support.cluster import UNSHARE, can_hide_folders, eventually, free_port
 from tests.support.shop import SEGFAULT, answer
 
 CAP = 10**9
@@ -59,6 +60,22 @@ def test_a_fault_is_never_stored_and_a_local_build_is(shop, new_cluster, cluster
     eventually(lambda: list(tmp_path.glob("store/v1/kernels/*/[0-9a-f]*")))
     raycompile.shutdown()
     assert (len(list(tmp_path.glob("store/v1/kernels/*/*"))), raycompile.stats().compiled_local) == (1, 1)
+
+
+@pytest.mark.skipif(not can_hide_folders(), reason="needs mount namespaces")
+def test_a_full_disk_fails_no_build_and_keeps_no_half_entry(shop, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    script = f"""
+from raycompile.jobs.stored import StoreSpec
+from tests.support.cluster import eventually
+noise = "char noise[] = {{%s}};" % ",".join(str(byte % 128) for byte in os.urandom(50_000))
+assert answer(shop.submit(1, extra=noise, store=StoreSpec("{store}", True, {CAP}))) == 1
+eventually(lambda: raycompile.stats().fallback_reasons == {{"store_unavailable": 1}})
+assert [file.name for file in Path("{store}").rglob("*") if file.is_file()] == ["FORMAT"]
+"""
+    small = [*UNSHARE, "sh", "-ec", 'mount -t tmpfs -o size=16k none "$0"; exec "$@"', store]
+    done = subprocess.run([*small, *shop.script(script)], capture_output=True, text=True)
+    assert (done.returncode, "No space left" in done.stderr) == (0, True), done.stderr
 
 
 @pytest.mark.parametrize("fault", ["not a folder", "unwritable", "newer", "unreachable", "unknown scheme"])

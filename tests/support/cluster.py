@@ -24,6 +24,14 @@ _OBJECT_STORE_BYTES = 200 * 2**20
 UNSHARE = ["unshare", "--mount", *([] if os.getuid() == 0 else ["--map-current-user", "--keep-caps"])]
 
 
+_LOOPBACK_UP = "import fcntl, socket, struct;"
+_LOOPBACK_UP += "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x41))"
+
+OWN_NETWORK = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+OWN_NETWORK += ["sh", "-ec", '"$0" -c "$1"; shift; "$@"', sys.executable, _LOOPBACK_UP]
+"""Runs a command with only loopback to reach, and ends all that it leaves behind. It needs root."""
+
+
 def eventually(condition, timeout_s=60):
     """Wait until `condition()` is true, and return it."""
     deadline = time.monotonic() + timeout_s
@@ -109,11 +117,11 @@ class Node:
 class LocalCluster:
     """A head started by `ray start --head`, and any number of further nodes."""
 
-    def __init__(self, cpus, *head_options, env=None):
+    def __init__(self, cpus, *head_options, env=None, port=None):
         # Not under TMPDIR, which may be too long for Ray's sockets.
         self.folder = Path(tempfile.mkdtemp(prefix="rct-", dir="/tmp"))
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")  # Or Ray asks which cloud it is on.
-        self.address = f"127.0.0.1:{free_port()}"
+        self.address = f"127.0.0.1:{port or free_port()}"
         self.client_env = {
             **RAY_ENV,
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
@@ -147,7 +155,8 @@ class LocalCluster:
             f"--object-store-memory={_OBJECT_STORE_BYTES}",
             f"--ray-client-server-port={free_port()}",
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
-            *("--include-dashboard=false", "--include-log-monitor=false", "--no-monitor"),
+            *("--include-dashboard=false", "--include-log-monitor=false"),
+            *([] if any("--autoscaling" in option for option in self._head_options) else ["--no-monitor"]),
             *self._head_options,
         ]
         self.head = self._start(command, {})

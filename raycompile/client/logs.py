@@ -1,0 +1,24 @@
+"""Where a sidecar's output goes, which is all that Ray has to say to a driver."""
+
+import contextlib
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import IO
+
+from raycompile.processes import own_folder
+
+_KEPT = 100
+
+
+def new() -> IO[bytes] | None:
+    """A log file, if there can be one. The oldest make room for it."""
+    try:
+        folder = own_folder(Path(tempfile.gettempdir()), "raycompile-logs")
+        for old in sorted(folder.iterdir())[: 1 - _KEPT]:
+            with contextlib.suppress(FileNotFoundError):
+                old.unlink()
+        return (folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log").open("ab+", buffering=0)
+    except OSError:
+        return None

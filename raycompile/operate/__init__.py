@@ -1,0 +1,1 @@
+"""``raycompile doctor`` and ``raycompile status``."""

@@ -1,0 +1,42 @@
+"""A command's connection to the cluster. It goes through a sidecar, since Ray's calls can hang or exit."""
+
+import queue
+import time
+from typing import Any
+
+from raycompile.client.link import Link
+from raycompile.errors import ClusterUnavailableError
+from raycompile.jobs.protocol import Call, Lost, Notice, Question, Reply
+
+_ANSWER_S = 120.0
+
+
+class Visit:
+    def __init__(self, address: str | None, may_start: bool) -> None:
+        """``may_start`` allows a private instance to be started for it."""
+        self._notices: queue.SimpleQueue[list[Notice]] = queue.SimpleQueue()
+        self._link = Link(address, lambda _link, notices: self._notices.put(notices), may_start)
+        self._number = 0
+        self._lost: Lost | None = None
+
+    def ask(self, question: Question, work_s: float = 0.0) -> Any:
+        self._number += 1
+        self._link.send(Call(self._number, question))
+        deadline = time.monotonic() + _ANSWER_S + work_s
+        while self._lost is None:
+            try:
+                notices = self._notices.get(timeout=max(0.0, deadline - time.monotonic()))
+            except queue.Empty:
+                notices = [Lost(f"it has not answered for {_ANSWER_S + work_s:.0f} s")]
+            for notice in notices:
+                if isinstance(notice, Lost):
+                    self._lost = notice
+                elif isinstance(notice, Reply) and notice.number == self._number:
+                    if notice.error:
+                        raise ClusterUnavailableError(notice.error)
+                    return notice.answer
+        raise ClusterUnavailableError(self._lost.cause)
+
+    def close(self) -> None:
+        self._link.close()
+        self._link.wait_closed()

@@ -1,0 +1,80 @@
+"""What the driver is doing, for the terminal and for the recording."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from raycompile.report.progress import Progress, has_audience
+from raycompile.report.recorder import recorder
+from raycompile.settings import Settings
+
+_SHORTEST_WAIT_S = 0.001
+
+
+class _Thread(threading.local):
+    steps: tuple[str, ...] = ()
+
+
+_thread = _Thread()
+
+
+def current_step() -> str:
+    return _thread.steps[-1] if _thread.steps else ""
+
+
+@contextlib.contextmanager
+def step(name: str) -> Iterator[None]:
+    outer, began = _thread.steps, time.monotonic()
+    _thread.steps = (*outer, name)
+    try:
+        yield
+    finally:
+        _thread.steps = outer
+        recorder.add("step", name, time.monotonic() - began, depth=len(outer))
+        if not outer:
+            recorder.flush()
+
+
+@contextlib.contextmanager
+def compiling(name: str, settings: Settings) -> Iterator[None]:
+    """A step that shows progress, unless it is part of another."""
+    if _thread.steps:
+        with step(name):
+            yield
+        return
+    recorder.use(settings.record)
+    progress, verb = Progress(name, settings.progress and has_audience()), "gave up on"
+    try:
+        with step(name):
+            yield
+        verb = "compiled"
+    finally:
+        progress.close(verb)
+
+
+@contextlib.contextmanager
+def waiting(what: str) -> Iterator[None]:
+    """Only the thread that compiles counts. Our own threads wait all the time."""
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        if _thread.steps and (seconds := time.monotonic() - began) > _SHORTEST_WAIT_S:
+            recorder.add("wait", what, seconds)
+
+
+def each_awaited(what: str, items: Iterator[Any]) -> Iterator[Any]:
+    """The time that it takes to get each item counts as waiting."""
+    while True:
+        with waiting(what):
+            if (item := next(items, None)) is None:
+                return
+        yield item
+
+
+def note_winner(name: str, winner: str, timings: Collection[float] = ()) -> None:
+    best = min(filter(math.isfinite, timings), default=None)
+    recorder.add("winner", name, winner=winner, ms=best, candidates=len(timings))

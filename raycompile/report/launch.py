@@ -1,0 +1,20 @@
+"""This process's place in a job of torchrun, Slurm or MPI."""
+
+import os
+
+
+def _number(*names: str) -> int | None:
+    values = (os.environ.get(name, "").strip() for name in names)
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def rank() -> int:
+    return _number("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK") or 0
+
+
+def has_several_nodes() -> bool:
+    ranks = _number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")
+    ranks_here = _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    if ranks is not None and ranks_here is not None:
+        return ranks > ranks_here
+    return (_number("SLURM_STEP_NUM_NODES") or 1) > 1

@@ -1,0 +1,72 @@
+"""A live line on the terminal during a compile, and one line afterwards."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+
+from raycompile.report import launch
+from raycompile.report.counters import FALLBACK, counters
+
+log = logging.getLogger("raycompile")
+
+_MOMENT_S = 1.0
+_REDRAW_S = 0.25
+
+
+def has_audience() -> bool:
+    with contextlib.suppress(AttributeError, ValueError):  # There is none, or it is closed.
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and launch.rank() == 0
+    return False
+
+
+class Progress:
+    def __init__(self, name: str, is_shown: bool) -> None:
+        self._name = "".join(letter if letter.isprintable() else "?" for letter in name)
+        self._began, self._before = time.monotonic(), counters.tally()
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._show, name="raycompile-progress", daemon=True)
+        if is_shown:
+            self._thread.start()
+
+    def close(self, verb: str) -> None:
+        self._is_over.set()
+        if (seconds := time.monotonic() - self._began) < _MOMENT_S:
+            return
+        summary = f"raycompile: {verb} {self._name} in {seconds:.1f} s: {self._counts()}"
+        if self._thread.ident is None:
+            log.info("%s", summary)
+            return
+        self._thread.join()
+        with contextlib.suppress(OSError, ValueError):  # The terminal has gone.
+            from tqdm import tqdm
+
+            tqdm.write(summary, sys.stderr)
+
+    def _show(self) -> None:
+        if self._is_over.wait(_MOMENT_S):
+            return
+        from tqdm import tqdm  # It takes its turn with the bars of a training loop.
+
+        with (
+            contextlib.suppress(OSError, ValueError),
+            tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True) as line,
+        ):
+            while not self._is_over.is_set():
+                seconds = time.monotonic() - self._began
+                status = f"{self._counts()}, {counters.workers} workers"
+                line.set_description_str(f"raycompile: {seconds:.0f} s, {status} ({self._name})")
+                self._is_over.wait(_REDRAW_S)
+
+    def _counts(self) -> str:
+        new = counters.tally() - self._before
+        built, timed = new["compiled_remote"], new["benchmarked_remote"] + new["benchmarked_local"]
+        text = f"{built} built, {new['cache_hits'] + new['deduplicated']} cached, {timed} timed"
+        if new["graph_cache_hits"]:
+            text += ", graph from the store"
+        if new["compiled_local"]:
+            reasons = ", ".join(name.removeprefix(FALLBACK) for name in new if name.startswith(FALLBACK))
+            text += f", {new['compiled_local']} built here ({reasons})"
+        return text

@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_cluster_yaml_fits_rays_schema():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
+    validate_config(config)
+    commands = config["head_setup_commands"] + config["worker_setup_commands"]
+    assert [command for command in commands if "ray==" in command or "]==" in command]
+    assert not any("latest" in command for command in commands)  # Ray's defaults install a nightly.
+    starts = config["head_start_ray_commands"] + config["worker_start_ray_commands"]
+    assert all("RAY_AUTH_MODE=token ray start" in command for command in starts)
+    # Without a group of our choosing, Ray makes one that admits SSH from anywhere.
+    assert all(kind["node_config"]["SecurityGroupIds"] for kind in config["available_node_types"].values())
+
+
+def test_kuberay_yaml_means_the_same_to_rays_autoscaler():
+    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+
+    cluster, *_ = yaml.safe_load_all((ROOT / "kuberay.yaml").read_text())
+    cluster["metadata"]["namespace"] = "default"
+    kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    sizes = {
+        name: (kind["resources"]["CPU"], kind["resources"].get("GPU", 0), kind["min_workers"])
+        for name, kind in kinds.items()
+    }
+    assert sizes == {"headgroup": (0, 0, 0), "builder": (16, 0, 0), "gpu": (12, 1, 1)}
+    assert (
+        re.search(r"ray\[.*\]==([\d.]+)", (ROOT / "cluster.yaml").read_text())[1]
+        == cluster["spec"]["rayVersion"]
+    )

@@ -1,0 +1,124 @@
+"""Each example as a user runs it, with fallback off. test_install.py has the quick start."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import OWN_NETWORK
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+needs_root = pytest.mark.skipif(os.getuid() != 0, reason="needs root, for a network of its own")
+
+
+@pytest.fixture
+def run(tmp_path):
+    short = tempfile.mkdtemp(prefix="rce-", dir="/tmp")  # Ray's sockets need a short path.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}\n")  # Or Ray asks which cloud it is on.
+
+    def run(*command, **env):
+        own = {
+            "HOME": str(tmp_path),
+            "XDG_CACHE_HOME": str(tmp_path),
+            "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "RAYCOMPILE_FALLBACK": "0",
+            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
+            "TORCHINDUCTOR_VEC_ISA_OK": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "RAY_TMPDIR": short,
+        }
+        done = subprocess.run(
+            command, cwd=EXAMPLES, env=os.environ | own | env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+        return done
+
+    yield run
+    shutil.rmtree(short, ignore_errors=True)
+
+
+def assert_two_ranks_built_each_kernel_once(output):
+    first, second = (
+        tuple(map(int, found)) for found in re.findall(r"Rank \d: .* (\d+) built, (\d+) shared", output)
+    )
+    assert first[0] + second[0] >= 2
+    assert first[0] + second[0] <= max(sum(first), sum(second))
+
+
+@needs_root
+def test_two_nodes(run):
+    output = run(*OWN_NETWORK, "./two_nodes.sh", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1").stdout
+    assert len(re.findall(r"ok +node .*127\.0\.0\.[23].*built a kernel", output)) == 4
+    assert "The result matches eager." in output
+    assert re.search(r"kernels +[1-9]", output)
+
+
+def test_hugging_face(run, tmp_path):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(99)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    transformers.set_seed(0)
+    config = transformers.GPT2Config(vocab_size=99, n_layer=1, n_embd=32, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    output = run("python", "hugging_face.py", tmp_path / "model", "w5 w6", RAYCOMPILE_ADDRESS="local").stdout
+    assert "The same tokens as eager: True" in output
+
+
+@needs_root
+def test_ddp_under_torchrun(run):
+    done = run(*OWN_NETWORK, "torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=2", "ddp.py")
+    assert_two_ranks_built_each_kernel_once(done.stdout)
+    assert "raycompile:" not in done.stderr
+
+
+@needs_root
+def test_ddp_under_slurm(run, tmp_path):
+    """Slurm is simulated, with one node: srun drops its options and runs the command."""
+    for name, body in {
+        "scontrol": "echo 127.0.0.1",
+        "srun": 'while [ "${1#-}" != "$1" ]; do shift; done; exec "$@"',
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {
+        "SLURM_JOB_NODELIST": "one",
+        "SLURM_JOB_NUM_NODES": "1",
+        "RANKS_PER_NODE": "2",
+        "PET_LOCAL_ADDR": "127.0.0.1",
+    }
+    assert_two_ranks_built_each_kernel_once(run(*OWN_NETWORK, "bash", "ddp.sbatch", **job).stdout)
+
+
+@needs_root
+def test_ray_train(run):
+    assert_two_ranks_built_each_kernel_once(
+        run(*OWN_NETWORK, "python", "ray_train.py", RAY_DEDUP_LOGS="0").stdout
+    )
+
+
+def test_max_autotune_and_its_report(run):
+    assert "Candidates timed: 4" in run("python", "max_autotune.py", RAYCOMPILE_ADDRESS="local").stdout
+    assert re.search(
+        r"Tuning winners.*256x512.*Estimated peak memory",
+        run("raycompile", "report", COLUMNS="200").stdout,
+        re.S,
+    )
+
+
+def test_warm_store(run):
+    script = (
+        "import raycompile, torch; torch.compile(lambda x: x.sin(), backend='raycompile')(torch.ones(64));"
+    )
+    script += (
+        "print('built', raycompile.stats().compiled_remote, 'graphs', raycompile.stats().graph_cache_hits)"
+    )
+    output = run("./warm_store.sh", "python", "-c", script).stdout
+    assert re.findall(r"built (\d) graphs (\d)", output) == [("1", "0"), ("0", "2")]
