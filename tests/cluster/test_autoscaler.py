@@ -30,6 +30,16 @@ def test_demand_adds_a_node_which_leaves_when_idle(shop, new_cluster, tmp_path):
             "builder": builder,
         },
     }
+    for commands in (
+        "initialization",
+        "setup",
+        "head_setup",
+        "worker_setup",
+        "head_start_ray",
+        "worker_start_ray",
+    ):
+        config[f"{commands}_commands"] = []
+    config |= {"auth": {}, "file_mounts": {}, "cluster_synced_files": [], "upscaling_speed": 1}
     (file := tmp_path / "autoscaling.yaml").write_text(json.dumps(config))
     env = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_autoscaler_v2": "1"}
     env |= dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), HEAD)

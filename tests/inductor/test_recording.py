@@ -55,14 +55,16 @@ def test_tuning_has_its_actors_lane_and_its_winners(fake_h100, cluster, recorded
 
 
 def test_with_reordering_off_memory_is_estimated_and_the_code_stays(fake_h100, recorded, empty_caches):
-    def wide(x):
-        for part in [x[:, column : column + 8] @ x[:8] for column in range(0, 48, 8)]:
+    def wide(x, *weights):
+        for part in [weight @ weight for weight in weights]:
             x = x @ part
         return x
 
     def calls(**options):
         empty_caches()
-        _, (code,) = run_and_get_code(fake_gpu.compile_only, wide, (256, 256), options=options)
+        _, (code,) = run_and_get_code(
+            fake_gpu.compile_only, wide, *[(256, 256)] * 6, options={**options, "reorder_for_locality": False}
+        )
         return code.partition("def call(")[2]
 
     calls(reorder_for_peak_memory=True)
