@@ -1,6 +1,7 @@
 """Counts and records how each job ended."""
 
 import logging
+import time
 
 from raycompile.client import failures
 from raycompile.client.ticket import Ticket
@@ -40,7 +41,10 @@ def failed(ticket: Ticket, outcome: Outcome) -> None:
 def _note(ticket: Ticket, outcome: Outcome, how: str) -> None:
     if outcome.seconds and how != "failed":
         counters.add_time(ticket.order.job.name, outcome.seconds)
-    recorder.add("build", ticket.order.job.name, outcome.seconds, how=how, lane=outcome.lane)
+    since_asked = time.monotonic() - ticket.builds[0].asked_at
+    recorder.add(
+        "build", ticket.order.job.name, outcome.seconds, how=how, lane=outcome.lane, since_asked=since_asked
+    )
 
 
 def found_no_cluster() -> None:

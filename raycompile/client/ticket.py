@@ -1,5 +1,6 @@
 """A client's record of one job, and the future that its caller holds."""
 
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -32,6 +33,7 @@ class Build(Future[float]):
     def __init__(self, order: Order) -> None:
         super().__init__()
         self.order = order
+        self.asked_at = time.monotonic()
 
 
 class RejectedKernelError(Exception):
