@@ -43,7 +43,13 @@ def _note(ticket: Ticket, outcome: Outcome, how: str) -> None:
         counters.add_time(ticket.order.job.name, outcome.seconds)
     since_asked = time.monotonic() - ticket.builds[0].asked_at
     recorder.add(
-        "build", ticket.order.job.name, outcome.seconds, how=how, lane=outcome.lane, since_asked=since_asked
+        "build",
+        ticket.order.job.name,
+        outcome.seconds,
+        how=how,
+        lane=outcome.lane,
+        since_asked=since_asked,
+        batch_size=outcome.batch_size,
     )
 
 

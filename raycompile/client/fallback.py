@@ -9,6 +9,9 @@ from raycompile.client.ticket import Ticket
 QUEUED_S = 2.0
 _STORE_S = 3.0
 
+# Workers for CUTLASS and the like start only when asked. Building here meanwhile would double the memory.
+_HEAVY_S = 15.0
+
 
 class Obstacle(NamedTuple):
     reason: str
@@ -46,7 +49,8 @@ def obstacle(ticket: Ticket, remote: Remote, now: float, stalled_since: float) -
     if ticket.awaited_at is None:
         return None
     if settings.fallback:
-        return Obstacle("no_worker_yet") if now - ticket.awaited_at >= settings.patience_s else None
+        patience_s = _HEAVY_S if toolchain.memory and settings.worker_wait_s is None else settings.patience_s
+        return Obstacle("no_worker_yet") if now - ticket.awaited_at >= patience_s else None
     if now - max(ticket.awaited_at, stalled_since) > settings.patience_s:
         why = down_because or (status and status.trouble) or "the cluster is busy, empty or still starting"
         return Obstacle("no_worker_yet", f"no worker took it in worker_wait_s={settings.patience_s:g}: {why}")

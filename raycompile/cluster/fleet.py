@@ -204,7 +204,9 @@ class Fleet:
             return
         if worker.id in self._workers:
             worker.used_at = worker.heard_at = self._clock.now()
-            outcome = replace(outcome, seconds=outcome.seconds / len(archives), worker=worker.name)
+            outcome = replace(
+                outcome, seconds=outcome.seconds / len(archives), worker=worker.name, batch_size=len(archives)
+            )
             self._queue.finish(worker.id, outcome, archives if outcome.verdict is Verdict.BUILT else ())
             self.dispatch()
 

@@ -46,6 +46,7 @@ from raycompile.jobs.protocol import (
     TakeStock,
     Warm,
 )
+from raycompile.jobs.stored import Name, StoreSpec
 from raycompile.jobs.trial import Trial
 from raycompile.workers.builder import build_aside
 
@@ -59,6 +60,7 @@ class Sidecar:
     def __init__(self, client: connection.Connection) -> None:
         self._client = client
         self._sending = threading.Lock()
+        self._leaving = threading.Lock()
         self._outbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._store = StoreAccess(lambda cause: self._tell([StoreTrouble(cause)]))
@@ -67,6 +69,7 @@ class Sidecar:
         self._installers = ThreadPoolExecutor(4)
         self._cluster: Connection | None = None
         self._is_needed = threading.Event()
+        self._headers: set[str] = set()
 
     def run(self) -> None:
         self._or_give_up(self._run)
@@ -99,6 +102,8 @@ class Sidecar:
 
     def _give_up(self, cause: str) -> NoReturn:
         self._tell([Lost(cause)])
+        # Once we have left, the coordinator refuses our calls. The last writes to the store must go on.
+        self._leaving.acquire()
         os._exit(1)
 
     @contextlib.contextmanager
@@ -121,7 +126,9 @@ class Sidecar:
                     if isinstance(request, Ask):
                         self._asks[request.ticket] = request
                     elif isinstance(request, Warm) and request.header is not None:
-                        self._store.is_head.add_done_callback(partial(_precompile_if_here, request.header))
+                        self._store.is_head.add_done_callback(
+                            partial(self._precompile_if_here, request.header)
+                        )
                     elif isinstance(request, Cancel):
                         self._asks.pop(request.ticket, None)
                     elif isinstance(request, Call) and isinstance(request.question, Measure):
@@ -130,6 +137,12 @@ class Sidecar:
                         continue
                     self._inbox.put(request)
         self._say_goodbye()
+
+    def _precompile_if_here(self, header: Job, is_private: Future[bool]) -> None:
+        """A private instance's only node is this machine, so the header need not wait for Ray to start."""
+        if is_private.result() and header.key not in self._headers:
+            self._headers.add(header.key)
+            build_aside(header)
 
     def _serve(self, call: Call) -> bool:
         """Deal with it if it is about the store."""
@@ -142,7 +155,7 @@ class Sidecar:
                     lambda: self._tell([Reply(call.number, self._store.get(spec, [name])[0])])
                 )
             case Prefetch(spec, names):
-                reading = self._readers.submit(self._store.prefetch, spec, names)
+                reading = self._readers.submit(self._prefetch, spec, names)
                 reading.add_done_callback(lambda _: self._tell([Reply(call.number)]))
             case TakeStock(spec, with_a_write):
                 self._readers.submit(
@@ -151,6 +164,10 @@ class Sidecar:
             case _:
                 return False
         return True
+
+    def _prefetch(self, spec: StoreSpec, names: tuple[Name, ...]) -> None:
+        if not self._store.prefetch(spec, names):
+            self._is_needed.set()  # Timings are missing, and ranks agree on them through the coordinator.
 
     def _look_up(self) -> None:
         """Answers what the store can, and passes on the rest in order."""
@@ -177,6 +194,7 @@ class Sidecar:
                         self._is_needed.set()
 
     def _say_goodbye(self) -> NoReturn:
+        self._leaving.acquire()
         threading.Timer(_GOODBYE_S + _LAST_WRITES_S, os._exit, [0]).start()
         if self._cluster is None:
             self._store.finish(_LAST_WRITES_S)
@@ -241,12 +259,6 @@ def _next_batch(requests: "queue.SimpleQueue[Request]") -> list[Request]:
     while not requests.empty() and len(batch) < _MAX_BATCH:
         batch.append(requests.get())
     return batch
-
-
-def _precompile_if_here(header: Job, is_private: Future[bool]) -> None:
-    """A private instance's only node is this machine, so the header need not wait for Ray to start."""
-    if is_private.result():
-        build_aside(header)
 
 
 def _installed(ask: Ask, files: bytes | None) -> bool:

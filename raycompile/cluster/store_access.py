@@ -27,8 +27,8 @@ class StoreAccess:
         self.actor: Future[Any] = Future()
 
     def get(self, spec: StoreSpec, names: Sequence[Name]) -> list[bytes | None]:
-        wanted = [name for name in names if name not in self._prefetched]
         found = {name: self._prefetched.pop(name, None) for name in dict.fromkeys(names)}
+        wanted = [name for name, value in found.items() if value is None]
         if wanted and not self._is_resting(spec, "get"):
             self._is_here(spec) or self.actor.result()  # The sidecar has deadlines of its own for these.
             try:
@@ -38,9 +38,10 @@ class StoreAccess:
                 self._rest(spec, "get", error)
         return [found[name] for name in names]
 
-    def prefetch(self, spec: StoreSpec, names: Sequence[Name]) -> None:
-        """The next ``get`` of each name has this answer, a miss too."""
-        self._prefetched.update(zip(names, self.get(spec, names), strict=True))
+    def prefetch(self, spec: StoreSpec, names: Sequence[Name]) -> bool:
+        """Returns whether all were there. A miss is not remembered: another rank may soon store it."""
+        self._prefetched.update(zip(names, values := self.get(spec, names), strict=True))
+        return None not in values
 
     def put(self, spec: StoreSpec, name: Name, value: bytes, replace: bool = False) -> None:
         """Returns at once."""

@@ -1,6 +1,7 @@
 """Hooks that send C++ builds to the cluster. Inductor's own code names, caches and loads the libraries."""
 
 import ast
+import contextlib
 import contextvars
 import functools
 import logging
@@ -11,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
 from torch._inductor import codecache
 from torch._inductor.async_compile import AsyncCompile
 
@@ -90,24 +92,37 @@ def _load(original: Callable[..., Any], cls: Any, path: str, key: str) -> Any:
     session, library = scope.current(), _library.get()
     if session is None or session.is_serial or library is None or library.path != path:
         return original(cls, path, key)
-    try:
+
+    def load() -> Any:
         return original(cls, _if_whole(path), key)
+
+    try:
+        return load()
     except (ImportError, OSError) as error:
         counters.warn_once("did_not_load", f"building a library again, because it does not load: {error}")
+    # Ranks that share a cache folder all meet the same file, and one of them repairs it.
+    with FileLock(f"{path}.repair"):
+        with contextlib.suppress(ImportError, OSError):
+            return load()
+        return _repair(session, library, load)
+
+
+def _repair(session: Session, library: _Library, load: Callable[[], Any]) -> Any:
     job, destination = cpp_jobs.job(library.builders)
     library.remove()
     build_or_count(session, lambda: session.submit(job, destination, Priority.AWAITED, False, afresh=True))
     library.build_here()
     try:
-        loaded = original(cls, path, key)
+        loaded = load()
     except (ImportError, OSError) as error:
         session.keep_here("did_not_load", f"what the cluster builds for {job.name} does not load: {error}")
         counters.add_local("did_not_load")
         library.remove()
         library.build_here()
-        loaded = original(cls, path, key)
-    files = {name: Path(destination.folder, local).read_bytes() for name, local in destination.names}
-    session.keep("kernels", job.key, archive.pack(files), replace=True)
+        loaded = load()
+    with contextlib.suppress(OSError):
+        files = {name: Path(destination.folder, local).read_bytes() for name, local in destination.names}
+        session.keep("kernels", job.key, archive.pack(files), replace=True)
     return loaded
 
 
@@ -147,10 +162,17 @@ def _thread_pool(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     """C++, CUDA and HIP candidates are built on these threads, which do not inherit our scope."""
     if (session := scope.current()) is None or session.is_serial:
         return original(*args, **kwargs)
-    return original(session.settings.max_workers, initializer=_enter_tuning, initargs=(session,))
+    return original(
+        session.settings.max_workers,
+        initializer=_enter_tuning,
+        initargs=(contextvars.copy_context(), session),
+    )
 
 
-def _enter_tuning(session: Session) -> None:
+def _enter_tuning(context: contextvars.Context, session: Session) -> None:
+    """Later versions of torch keep Inductor's options in context variables too."""
+    for variable, value in context.items():
+        variable.set(value)
     scope.enter_for_good(session)
     is_tuning.set(True)
 

@@ -43,6 +43,11 @@ def tuning_may_stop() -> Iterator[None]:
         raise stop.error from None
 
 
+def _compile_error(build: Build, command: list[str], output: str) -> BaseException:
+    kind = CppCompileError if build.order.job.name.startswith("cpp_") else CUDACompileError
+    return kind(command, output)  # type: ignore[no-any-return]
+
+
 def inductor_error(build: Build, error: BaseException) -> BaseException:
     """``error`` in the form that stock's own builds give it."""
     order = build.order
@@ -50,8 +55,7 @@ def inductor_error(build: Build, error: BaseException) -> BaseException:
         outcome = error.outcome
         if outcome.error_type == "CppCompileError":
             command, _, output = outcome.detail.partition("\n")
-            kind = CppCompileError if order.job.name.startswith("cpp_") else CUDACompileError
-            return kind(shlex.split(command), output)  # type: ignore[no-any-return]
+            return _compile_error(build, shlex.split(command), output)
         details = f"On node {outcome.host}:\n{outcome.detail}"
         if outcome.error_type == "PTXASError":
             from triton.runtime.errors import PTXASError
@@ -66,6 +70,8 @@ def inductor_error(build: Build, error: BaseException) -> BaseException:
             return StopTuning(error)
         if is_timeout or isinstance(error, WorkerCrashError):
             counters.warn_once(order.job.key, f"skipping a tuning candidate. {error}")
+            if order.job.toolchain.kind == "cpp":  # Inductor skips a library only for an error of its own.
+                return _compile_error(build, [], str(error))
     return error
 
 

@@ -4,8 +4,8 @@ Inductor's own code then finds the output, and skips its build. It never sees a 
 would save to disk and believe ever after.
 """
 
-import concurrent.futures
 import logging
+import math
 import os
 import shlex
 from collections.abc import Callable, Iterable, Sequence
@@ -16,11 +16,10 @@ from torch._inductor import codecache
 
 from raycompile.client.ticket import Build
 from raycompile.inductor import cpp_jobs, scope
-from raycompile.inductor.futures import build_or_count, is_tuning, tuning
+from raycompile.inductor.futures import build_or_count, is_tuning, tuning, wait_for
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 from raycompile.jobs.protocol import Priority
-from raycompile.report import activity
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ def _start(session: Session, cache: Any, source: str, extension: str, extra_args
 
 def _without_libraries(command: Sequence[str]) -> list[str]:
     """A node need not have this machine's CUDA libraries: Inductor links the object file here."""
-    return [word for word in command if not word.startswith(("-L", "-lcuda", "-Xlinker", "-rpath="))]
+    return [word for word in command if not word.startswith(("-L", "-lcuda", "-l:", "-Xlinker", "-rpath="))]
 
 
 def _for_these_gpus(word: str) -> list[str]:
@@ -106,11 +105,19 @@ def _make_benchmark_fn(original: Callable[..., Any], *args: Any, **kwargs: Any) 
 
     def build_and_time(choices: Sequence[Any]) -> Any:
         with tuning():
-            builds = [build for choice in choices for build in _start_candidate(session, choice)]
-        session.hurry(builds)
-        with activity.waiting("builds"):
-            concurrent.futures.wait(builds)
-        return time_them(choices)
+            builds = {choice: build for choice in choices for build in _start_candidate(session, choice)}
+        session.hurry(builds.values())
+        failed = {}
+        for choice, build in builds.items():
+            try:
+                wait_for(session, build)
+            except Exception as error:  # Stock's tuning process would build it again, with no time limit.
+                log.warning("raycompile: %s does not build: %s", choice.name, error)
+                failed[choice] = math.inf
+        if not failed:
+            return time_them(choices)
+        left = [choice for choice in choices if choice not in failed]
+        return failed | (time_them(left) if left else {})
 
     return build_and_time
 

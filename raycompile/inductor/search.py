@@ -142,7 +142,7 @@ def start(session: Session, kernel: Any, inputs: Callable[[], str]) -> Decision 
     """
     if (bench := session.bench(kernel.device_props.index)) is None:
         return None
-    key = benches.key(bench.scope, "search", identity(kernel, kernel.configs))
+    key = benches.key(bench.scope, "search ahead", identity(kernel, kernel.configs))
     if key in bench.decisions:
         return bench.decisions[key]
     search = _Search(session, kernel, source_of(kernel) + for_gpu_0(inputs()))

@@ -124,6 +124,9 @@ class Outcome:
     worker: str = ""
     """The name of the actor, or of the local builder."""
 
+    batch_size: int = 1
+    """How many jobs shared the run. ``seconds`` is one equal share."""
+
     @property
     def lane(self) -> str:
         return f"{self.worker} on {self.host}" if self.worker else self.host

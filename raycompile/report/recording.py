@@ -107,7 +107,7 @@ def _report(about: dict[str, Any], events: defaultdict[str, list[Any]]) -> Repor
             name.removeprefix(FALLBACK): int(counts[name]) for name in counts if name.startswith(FALLBACK)
         },
         waits=dict(sorted(waits.items(), key=lambda pair: -pair[1])),
-        slowest=[_fields(event, "seconds", "how", "lane") for event in builds[:SLOWEST]],
+        slowest=[_fields(event, "seconds", "how", "lane", "batch_size") for event in builds[:SLOWEST]],
         # A kernel's last word counts, and the same GEMM in a later layer says nothing new.
         winners=list(
             {

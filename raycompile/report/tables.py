@@ -42,8 +42,15 @@ def heading(report: Report) -> tuple[str, str]:
     )
 
 
+def _how(how: str, batch_size: int) -> str:
+    return how if batch_size == 1 else f"{how}, the mean of a run of {batch_size}"
+
+
 def tables(report: Report) -> list[Table]:
-    slowest = [(it["name"], f"{it['seconds']:.2f}", it["how"], it["lane"]) for it in report.slowest]
+    slowest = [
+        (it["name"], f"{it['seconds']:.2f}", _how(it["how"], it["batch_size"]), it["lane"])
+        for it in report.slowest
+    ]
     winners = [
         (it["name"], it["winner"], "" if it["ms"] is None else f"{it['ms']:.4f}", str(it["candidates"] or ""))
         for it in report.winners

@@ -37,7 +37,8 @@ def test_work_in_flight_is_sent_again(shop, new_cluster, warnings_given, victim,
     shop.open_gate()
     assert list(map(answer, builds)) == list(range(5))
     stats = raycompile.stats()
-    assert (stats.compiled_remote, stats.compiled_local) == (5, 0)
+    # A job may be joined to the one that the dead sidecar had asked for.
+    assert (stats.compiled_remote + stats.deduplicated, stats.compiled_local) == (5, 0)
     assert stats.retries >= 5
     (warning,) = warnings_given()
     assert "lost the cluster" in warning

@@ -1,23 +1,26 @@
 """C++ kernels, on real actors."""
 
-import os
+import collections
+import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
-from torch._inductor import config, cpu_vec_isa
+from torch._inductor import config, cpu_vec_isa, select_algorithm
 from torch._inductor.codecache import CppPythonBindingsCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.exc import CppCompileError
 
 import raycompile
-from raycompile.inductor import cpp_jobs, cpu, scope
+from raycompile.inductor import cpp_jobs, cpu, hooks, scope
 from raycompile.inductor.session import Session
 from raycompile.jobs import archive
 from raycompile.settings import resolve
 from raycompile.store.store import Store
 from tests.support import kernels
 from tests.support.checks import assert_all_built_by_actors
+from tests.support.cluster import eventually
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
@@ -25,6 +28,11 @@ KERNEL = """
 #include <torch/csrc/inductor/cpp_prefix.h>
 extern "C" void kernel(float* out) { out[0] = %s; }
 """
+
+
+@pytest.fixture(autouse=True)
+def _hooks():
+    assert hooks.unsupported() is None
 
 
 @pytest.fixture
@@ -76,12 +84,11 @@ def test_the_probes_run_beside_tracing(monkeypatch):
 
     monkeypatch.setattr(Session, "keep", note)
     cpu.warm(Session(resolve()))
+    eventually(lambda: len(threads) == len(cpu._if_all_probes_pass(None)[1]), 120)
+    monkeypatch.setattr(Session, "fetch", None)
     with scope.entered(Session(resolve())):
-        while not cpu._verdicts:
-            os.sched_yield()
         isa = cpu_vec_isa.VecAVX2()
         assert isa.check_build(isa._avx_code)
-    assert threads
     assert threading.current_thread() not in threads
 
 
@@ -156,6 +163,23 @@ def test_a_library_that_does_not_load_is_rebuilt_here_and_in_the_store(
 def test_cpp_wrapper():
     check(kernels.two_kernels, torch.randn(8, 32), torch.randn(100), cpp_wrapper=True)
     assert_all_built_by_actors()
+
+
+@pytest.mark.parametrize("python", [(3, 11, 7), (3, 12, 0)])
+def test_a_candidate_that_times_out_is_skipped(monkeypatch, warnings_given, python):
+    """Stock builds candidates ahead, on threads, except on early versions of Python 3.11."""
+    version = collections.namedtuple("Version", "major minor micro")(*python)
+    monkeypatch.setattr(select_algorithm, "sys", SimpleNamespace(**{**vars(sys), "version_info": version}))
+    raycompile.configure(compile_timeout_s=0.01)
+    with config.patch(freezing=True), torch.no_grad():
+        check(
+            torch.nn.Linear(64, 64, bias=False).eval(),
+            torch.randn(32, 64),
+            max_autotune=True,
+            max_autotune_gemm_backends="CPP,ATEN",
+        )
+    assert "skipping a tuning candidate" in warnings_given()[0]
+    assert (raycompile.stats().timeouts, raycompile.stats().compiled_local) == (1, 0)
 
 
 def test_max_autotune_builds_on_actors_and_times_here():

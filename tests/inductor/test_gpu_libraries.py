@@ -63,9 +63,10 @@ def test_a_cuda_error_is_inductors_own_and_a_timeout_is_not_saved_as_one(fake_h1
 def test_it_goes_to_a_node_that_has_the_memory(fake_h100, new_cluster):
     cluster = new_cluster(2, f"--memory={2**30}")
     node = cluster.add_node(2, memory=5 * 2**30)
-    raycompile.configure(address=cluster.address)
+    raycompile.configure(address=cluster.address, fallback=True, worker_wait_s=None)
     raycompile.enable()
     CUDACodeCache.compile(FILL % 3, "o")
+    assert_all_built_by_actors()
     assert (len(node.processes("ray::CompileActor")), cluster.head.processes("ray::CompileActor")) == (1, [])
 
 
@@ -90,6 +91,18 @@ def test_cutlass_candidates_are_built_by_actors_as_many_as_inductor_is_told_to_t
         )
     assert [cuda_targets(path) for path in folder.glob("*/*.o")] == [{b"sm_90a"}] * 2
     assert (raycompile.stats().compiled_remote, raycompile.stats().compiled_local) == (2, 0)
+
+
+@pytest.mark.any_torch
+def test_cutlass_candidates_that_time_out_are_not_built_again(fake_h100, tmp_path, monkeypatch):
+    timed = []
+    for method in ("benchmark_in_current_process", "benchmark_in_sub_process"):
+        stand_in = lambda choices, *args, **kwargs: timed.extend(choices) or dict.fromkeys(choices, 1.0)  # noqa: E731
+        monkeypatch.setattr(AlgorithmSelectorCache, method, staticmethod(stand_in))
+    options = {"max_autotune_gemm_backends": "CUTLASS,ATEN", "raycompile.compile_timeout_s": 1}
+    options = cutlass_options(tmp_path, monkeypatch) | options
+    fake_gpu.compile_only(torch.mm, (256, 256), (256, 256), dtype=torch.float16, options=options)
+    assert ([choice.name for choice in timed], raycompile.stats().timeouts) == (["mm"], 2)
 
 
 def test_a_hip_source_is_built_for_the_drivers_gpu(tmp_path, monkeypatch):

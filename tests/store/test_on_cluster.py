@@ -1,6 +1,7 @@
 """Kernels pass through the store, between processes and clusters."""
 
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import raycompile
 from raycompile.jobs.stored import StoreSpec
+from raycompile.store.store import Store
 from tests.support.cluster import UNSHARE, can_hide_folders, eventually, free_port
 from tests.support.shop import SEGFAULT, answer
 
@@ -24,6 +26,16 @@ def test_another_cluster_builds_nothing(shop, cluster, location):
         assert answer(shop.submit(7, address=address, store=StoreSpec(location, True, CAP))) == 7
         raycompile.shutdown()
     assert (served(), len(shop.runs())) == ((1, 1), 1)
+
+
+def test_a_slow_write_outlasts_the_goodbye_to_the_cluster(shop, cluster, s3_url, monkeypatch):
+    from moto.s3.models import S3Backend
+
+    put = S3Backend.put_object
+    monkeypatch.setattr(S3Backend, "put_object", lambda *args, **how: time.sleep(1) or put(*args, **how))
+    assert answer(shop.submit(7, address=cluster.address, store=StoreSpec(s3_url, True, CAP))) == 7
+    raycompile.shutdown()
+    assert len(list(Store(s3_url).entries())) == 1
 
 
 def test_by_default_it_is_on_the_head_and_outlives_the_cluster(shop, new_cluster):

@@ -1,0 +1,99 @@
+"""Workers that only sleep, and ranks that only ask, around the real coordinator on a real Ray."""
+
+import asyncio
+import itertools
+import os
+import time
+from types import SimpleNamespace
+
+import psutil
+import ray
+
+from raycompile.cluster import fleet
+from raycompile.cluster.coordinator import Coordinator
+from raycompile.jobs.archive import Destination
+from raycompile.jobs.job import Job, Outcome, TritonBuild, Verdict
+from raycompile.jobs.protocol import Ask, Finished, Hello, Priority
+from raycompile.jobs.toolchain import Places, Toolchain
+
+TOOLCHAIN = Toolchain("triton", (), (), Places.here())
+_CORES_A_NODE = 64
+_SOURCE_BYTES = 4000
+_RESULT_BYTES = 50_000
+_ASKS_A_CALL = 256
+
+
+@ray.remote(num_cpus=0, max_concurrency=100_000)
+class Sleepers:
+    """Stands in for any number of compile actors. A job's name is how long it takes."""
+
+    def __init__(self):
+        self._numbers = itertools.count()
+        self._spans = []
+
+    async def prepare(self, _toolchain):
+        return f"node{next(self._numbers) // _CORES_A_NODE}", None
+
+    async def build(self, jobs, _timeout_s):
+        seconds = [float(job.name) for job in jobs]
+        self._spans.append((time.time(), sum(seconds), len(jobs)))
+        await asyncio.sleep(sum(seconds))
+        return Outcome(Verdict.BUILT, "simulated", sum(seconds)), *[bytes(_RESULT_BYTES)] * len(jobs)
+
+    async def ping(self):
+        pass
+
+    async def spans(self):
+        return self._spans
+
+
+@ray.remote(num_cpus=0, max_concurrency=100_000)
+class MeasuredCoordinator(Coordinator):
+    def __init__(self, sleepers, workers):
+        self._simulated = [
+            {"NodeID": f"node{start // _CORES_A_NODE}", "NodeManagerHostname": "simulated", "Alive": True}
+            | {"Resources": {"CPU": min(_CORES_A_NODE, workers - start)}}
+            for start in range(0, workers, _CORES_A_NODE)
+        ]
+        fleet._MAX_PENDING = 0
+        fleet._RemoteActor = SimpleNamespace(
+            options=lambda **_: SimpleNamespace(remote=lambda _name: sleepers)
+        )
+        fleet.ray = SimpleNamespace(kill=lambda _actor: None)
+        super().__init__()
+
+    def _set_nodes(self, _nodes):
+        super()._set_nodes(self._simulated)
+
+    async def usage(self):
+        """Its CPU seconds, and its peak resident bytes."""
+        with open("/proc/self/status") as lines:
+            peak = next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+        return sum(psutil.Process().cpu_times()[:2]), 1024 * peak
+
+
+def job(key, seconds):
+    build = TritonBuild(key.ljust(_SOURCE_BYTES), "", "", "kernel", b"", key)
+    return Job(key, repr(seconds), TOOLCHAIN, build)
+
+
+async def rank(coordinator, jobs, max_workers):
+    """Asks as a sidecar does, and returns once it has heard of every result. It fetches none."""
+    name = os.urandom(8).hex()
+    await coordinator.join.remote(name, Hello(None, None, "{}"), "", True)
+
+    async def ask():
+        for start in range(0, len(jobs), _ASKS_A_CALL):
+            numbered = enumerate(jobs[start : start + _ASKS_A_CALL], start)
+            asks = [
+                Ask(ticket, it, Destination(""), Priority.NEEDED, 600, max_workers) for ticket, it in numbered
+            ]
+            await coordinator.send.remote(name, asks)
+
+    async def listen():
+        left = len(jobs)
+        while left:
+            left -= sum(isinstance(notice, Finished) for notice in await coordinator.poll.remote(name))
+
+    await asyncio.gather(ask(), listen())
+    await coordinator.leave.remote(name)
