@@ -52,6 +52,26 @@ def _running():
 
 
 @contextlib.contextmanager
+def _narrow():
+    """Stock on a host with two cores for each GPU."""
+    yield "inductor", {"DRIVER_CORES": "2"}
+
+
+@contextlib.contextmanager
+def _apart():
+    """The driver has those two cores, and the cluster all the others."""
+    if len(cores := sorted(os.sched_getaffinity(0))) < 3:
+        raise click.ClickException("This side needs more than two cores.")
+    os.sched_setaffinity(0, cores[2:])
+    try:
+        cluster = LocalCluster(len(cores) - 2, env=RAYS_NICENESS)
+    finally:
+        os.sched_setaffinity(0, cores)
+    with cluster:
+        yield "raycompile", {**cluster.client_env, "RAYCOMPILE_ADDRESS": cluster.address, "DRIVER_CORES": "2"}
+
+
+@contextlib.contextmanager
 def _private():
     """Starting Ray counts."""
     yield "raycompile", {"RAYCOMPILE_ADDRESS": "local"}
@@ -69,7 +89,14 @@ def _busy():
             yield "raycompile", {**cluster.client_env, "RAYCOMPILE_ADDRESS": cluster.address}
 
 
-SIDES = {"stock": _stock, "running": _running, "private": _private, "busy": _busy}
+SIDES = {
+    "stock": _stock,
+    "running": _running,
+    "private": _private,
+    "busy": _busy,
+    "narrow": _narrow,
+    "apart": _apart,
+}
 PRIMED = ["running+header", "stock+probes", "running+probes", "private+probes"]
 
 

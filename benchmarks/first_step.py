@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import statistics
 import sys
 import time
@@ -59,6 +60,9 @@ def _winners():
 def measure(name, backend):
     workload = WORKLOADS[name]
     model, inputs = workload.build()
+    if cores := os.environ.get("DRIVER_CORES"):
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[: int(cores)])
     start = time.perf_counter()
     compiled = torch.compile(model, backend=backend, mode=workload.mode)
     results = workload.step(compiled, inputs)

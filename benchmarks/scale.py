@@ -37,9 +37,10 @@ async def _measure(jobs_of_ranks, workers):
 
     sleepers = simulated.Sleepers.remote()
     coordinator = simulated.MeasuredCoordinator.remote(sleepers, workers)
+    stored = set()
     await sleepers.ping.remote()
     (cpu_before, bytes_before), began = await coordinator.usage.remote(), time.monotonic()
-    await asyncio.gather(*(simulated.rank(coordinator, jobs, workers) for jobs in jobs_of_ranks))
+    await asyncio.gather(*(simulated.rank(coordinator, jobs, workers, stored) for jobs in jobs_of_ranks))
     seconds, (cpu, peak), spans = (
         time.monotonic() - began,
         await coordinator.usage.remote(),
@@ -61,7 +62,7 @@ async def _measure(jobs_of_ranks, workers):
     "--ranks", multiple=True, type=int, help="With the same 1,000 kernels. Default: 16, 64 and 256."
 )
 @click.option(
-    "--workers", multiple=True, type=int, help="With 20 distinct kernels each. Default: 64, 256 and 1,000."
+    "--workers", multiple=True, type=int, help="With 40 distinct kernels each. Default: 64, 256 and 1,000."
 )
 def main(recording, ranks, workers):
     times = _times(recording)
@@ -86,7 +87,7 @@ def main(recording, ranks, workers):
         for count in ranks:
             asyncio.run(_measure([jobs("same", 1000)] * count, 64))
         for count in workers:
-            asyncio.run(_measure([jobs(rank, 20 * count // 8) for rank in range(8)], count))
+            asyncio.run(_measure([jobs(rank, 40 * count // 8) for rank in range(8)], count))
         ray.shutdown()
 
 

@@ -14,9 +14,11 @@ from raycompile.cluster.coordinator import Coordinator
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job, Outcome, TritonBuild, Verdict
 from raycompile.jobs.protocol import Ask, Finished, Hello, Priority
+from raycompile.jobs.stored import StoreSpec
 from raycompile.jobs.toolchain import Places, Toolchain
 
 TOOLCHAIN = Toolchain("triton", (), (), Places.here())
+_STORE = StoreSpec("", True, 0)
 _CORES_A_NODE = 64
 _SOURCE_BYTES = 4000
 _RESULT_BYTES = 50_000
@@ -34,11 +36,14 @@ class Sleepers:
     async def prepare(self, _toolchain):
         return f"node{next(self._numbers) // _CORES_A_NODE}", None
 
+    @ray.method(num_returns=2)
     async def build(self, jobs, _timeout_s):
         seconds = [float(job.name) for job in jobs]
         self._spans.append((time.time(), sum(seconds), len(jobs)))
         await asyncio.sleep(sum(seconds))
-        return Outcome(Verdict.BUILT, "simulated", sum(seconds)), *[bytes(_RESULT_BYTES)] * len(jobs)
+        return [Outcome(Verdict.BUILT, "simulated", it) for it in seconds], [
+            bytes(_RESULT_BYTES) for _ in jobs
+        ]
 
     async def ping(self):
         pass
@@ -77,23 +82,30 @@ def job(key, seconds):
     return Job(key, repr(seconds), TOOLCHAIN, build)
 
 
-async def rank(coordinator, jobs, max_workers):
-    """Asks as a sidecar does, and returns once it has heard of every result. It fetches none."""
+async def rank(coordinator, jobs, max_workers, stored):
+    """Asks as a sidecar does, for what is not yet `stored`. It hears of every result, and fetches none."""
     name = os.urandom(8).hex()
     await coordinator.join.remote(name, Hello(None, None, "{}"), "", True)
 
+    missing = set(range(len(jobs)))
+
     async def ask():
         for start in range(0, len(jobs), _ASKS_A_CALL):
-            numbered = enumerate(jobs[start : start + _ASKS_A_CALL], start)
+            numbered = list(enumerate(jobs[start : start + _ASKS_A_CALL], start))
+            missing.difference_update(ticket for ticket, it in numbered if it.key in stored)
             asks = [
-                Ask(ticket, it, Destination(""), Priority.NEEDED, 600, max_workers) for ticket, it in numbered
+                Ask(ticket, it, Destination(""), Priority.NEEDED, 600, max_workers, _STORE)
+                for ticket, it in numbered
+                if ticket in missing
             ]
             await coordinator.send.remote(name, asks)
 
     async def listen():
-        left = len(jobs)
-        while left:
-            left -= sum(isinstance(notice, Finished) for notice in await coordinator.poll.remote(name))
+        while missing:
+            for notice in await coordinator.poll.remote(name):
+                if isinstance(notice, Finished):
+                    missing.remove(notice.ticket)
+                    stored.add(jobs[notice.ticket].key)
 
     await asyncio.gather(ask(), listen())
     await coordinator.leave.remote(name)

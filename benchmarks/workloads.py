@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 import transformers as hf
@@ -43,6 +44,15 @@ def _resnet():
     return model, {"pixel_values": torch.randn(32, 3, 224, 224, dtype=torch.bfloat16)}
 
 
+class _OneKernel(torch.nn.Module):
+    def forward(self, x):
+        return SimpleNamespace(logits=x.sin() * 2)
+
+
+def _one_kernel():
+    return _OneKernel(), {"x": torch.randn(1024)}
+
+
 @dataclass(frozen=True)
 class Workload:
     make: Callable
@@ -78,5 +88,6 @@ WORKLOADS = {
     "llama": Workload(lambda: _llama(4), trains=True, mode=TUNED),
     "llama-1b": Workload(lambda: _llama(22), trains=False),
     "resnet50": Workload(_resnet, trains=False, mode="reduce-overhead"),
+    "one-kernel": Workload(_one_kernel, trains=False, device="cuda" if torch.cuda.is_available() else "cpu"),
     "distilgpt2": Workload(lambda: _gpt2(6, 1, 128), trains=False, device="cpu"),
 }

@@ -2,12 +2,13 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import replace
 
 import ray
 
 from raycompile.jobs import archive
-from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome
+from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome, Verdict
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.workers.builder import Builder, build_aside
 
@@ -30,14 +31,19 @@ class CompileActor:
         """This node's id, and what keeps it from building with ``toolchain``, if anything."""
         return ray.get_runtime_context().get_node_id(), self._builder(toolchain).prepare()
 
-    def build(self, jobs: tuple[Job, ...], timeout_s: float) -> tuple[Outcome | bytes, ...]:
-        """The outcome, which all the jobs share, and then the files of each."""
+    @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
+    def build(self, jobs: tuple[Job, ...], timeout_s: float) -> tuple[Sequence[Outcome], Sequence[bytes]]:
+        """The outcome and the files of each job. If a run that they shared fails, there is one outcome."""
         builder = self._builder(jobs[0].toolchain)
-        if len(jobs) == 1:
-            return builder.build(jobs[0], timeout_s)
+        if len(jobs) == 1 or not jobs[0].batch:
+            outcomes, archives = zip(*(builder.build(job, timeout_s) for job in jobs), strict=True)
+            return outcomes, archives
         batch = CppBatch(tuple(job.build for job in jobs if isinstance(job.build, CppBuild)))
         outcome, files = builder.build(replace(jobs[0], build=batch), timeout_s)
-        return outcome, *(archive.unpack(files).values() if files else [b""] * len(jobs))
+        if outcome.verdict is not Verdict.BUILT:
+            return [outcome], []
+        share = replace(outcome, seconds=outcome.seconds / len(jobs), batch_size=len(jobs))
+        return [share] * len(jobs), list(archive.unpack(files).values())
 
     def precompile(self, header: Job) -> None:
         build_aside(header)

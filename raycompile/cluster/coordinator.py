@@ -113,7 +113,7 @@ class Coordinator:
 
     async def send(self, client: str, requests: list[Request]) -> None:
         member = self._member(client)
-        until = self._clock.now() + WARM_S
+        until = (now := self._clock.now()) + WARM_S
         self._tuning.heard_from(client)
         for request in requests:
             match request:
@@ -124,7 +124,7 @@ class Coordinator:
                     self._scale()
                 case Ask():
                     member.warm[request.job.toolchain] = (min(request.max_workers, _MAX_WARM), until)
-                    if finished := self._recent.on_ask(client, request):
+                    if finished := self._recent.on_ask(client, request, now):
                         self._notify(client, finished)
                     else:
                         self._queue.ask(client, request)

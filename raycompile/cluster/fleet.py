@@ -21,7 +21,8 @@ IDLE_S = 10.0
 _IDLE_WHEN_OTHERS_WAIT_S = 1.0
 _WASTED_S = 5.0
 _PING_AFTER_S = 3.0
-_SILENT_S = 12.0
+_MOST_PINGS_A_SECOND = 100
+_ANSWER_S = 9.0
 _RETRY_START_S = 3.0
 
 # Actors asked for beyond the cluster's CPUs stay pending, which is what makes the autoscaler add nodes.
@@ -42,7 +43,7 @@ class _Worker:
     node: str | None = None
     """None until the actor is ready."""
 
-    is_pinged: bool = False
+    pinged_at: float | None = None
 
     headers: set[str] = field(default_factory=set)
     """Those that it was told to precompile for its node."""
@@ -132,15 +133,16 @@ class Fleet:
     def watch(self) -> None:
         """Ray takes a minute to notice a frozen node, so we ask its actors ourselves."""
         now = self._clock.now()
+        ping_after_s = max(_PING_AFTER_S, len(self._workers) / _MOST_PINGS_A_SECOND)
         for worker in list(self._workers.values()):
             if worker.node is None:
                 continue
-            if now - worker.heard_at > _SILENT_S:
-                self._remove(worker, f"The worker did not answer for {_SILENT_S:.0f} s.")
+            if worker.pinged_at is not None and now - max(worker.pinged_at, worker.heard_at) > _ANSWER_S:
+                self._remove(worker, f"The worker did not answer for {_ANSWER_S:.0f} s.")
             elif self._queue.is_wasted(worker.id) and now - worker.used_at > _WASTED_S:
                 self._remove(worker, "nobody wants its job")
-            elif now - worker.heard_at > _PING_AFTER_S and not worker.is_pinged:
-                worker.is_pinged = True
+            elif now - worker.heard_at > ping_after_s and worker.pinged_at is None:
+                worker.pinged_at = now
                 spawn(self._ping(worker))
 
     @staticmethod
@@ -192,11 +194,10 @@ class Fleet:
 
     async def _build(self, worker: _Worker, assignment: Assignment) -> None:
         worker.used_at = self._clock.now()
-        # The files are results of their own, so that they go to the sidecars without being unpacked here.
-        build = worker.actor.build.options(num_returns=1 + len(assignment.jobs))
-        reply, *archives = build.remote(assignment.jobs, assignment.timeout_s)
+        # Two results, so that the files go to the sidecars without being unpacked here.
+        reply, archives = worker.actor.build.remote(assignment.jobs, assignment.timeout_s)
         try:
-            outcome = await reply
+            outcomes = await reply
         except RayError as error:
             self._remove(
                 worker, str(error), Verdict.CRASHED if isinstance(error, OutOfMemoryError) else Verdict.LOST
@@ -204,10 +205,7 @@ class Fleet:
             return
         if worker.id in self._workers:
             worker.used_at = worker.heard_at = self._clock.now()
-            outcome = replace(
-                outcome, seconds=outcome.seconds / len(archives), worker=worker.name, batch_size=len(archives)
-            )
-            self._queue.finish(worker.id, outcome, archives if outcome.verdict is Verdict.BUILT else ())
+            self._queue.finish(worker.id, [replace(it, worker=worker.name) for it in outcomes], archives)
             self.dispatch()
 
     async def _ping(self, worker: _Worker) -> None:
@@ -218,7 +216,7 @@ class Fleet:
                 self._remove(worker, str(error))
         else:
             worker.heard_at = self._clock.now()
-        worker.is_pinged = False
+        worker.pinged_at = None
 
     def _remove(self, worker: _Worker, why: str, verdict: Verdict = Verdict.LOST) -> None:
         if self._workers.pop(worker.id, None) is None:

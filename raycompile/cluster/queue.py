@@ -21,6 +21,9 @@ MAX_TRIES = {Verdict.CRASHED: 3, Verdict.LOST: 8}
 
 MAX_BATCH = 16
 
+# A call through Ray takes the coordinator a millisecond or more. A large fleet gets several jobs in each.
+_WORKERS_A_JOB = 100
+
 
 class Pool(NamedTuple):
     """What a worker was started with."""
@@ -52,6 +55,7 @@ class _Client:
     runtime_env: str
     max_workers: int = 1
     running: int = 0
+    running_jobs: int = 0
     waiters: dict[int, "_Waiter"] = field(default_factory=dict)
 
 
@@ -152,7 +156,7 @@ class Queue:
     def remove_worker(self, worker: int, outcome: Outcome) -> None:
         """The worker is gone, or given up for lost. ``outcome`` is that of its job, if it had one."""
         if worker in self._runs:
-            self.finish(worker, outcome)
+            self.finish(worker, [outcome])
         site = self._sites.pop(worker)
         self._headcount -= Counter([site])
         self._take_idle(site, worker)
@@ -171,20 +175,20 @@ class Queue:
                 assignments.append(self._start(worker, waiter, entries))
         return assignments
 
-    def finish(self, worker: int, outcome: Outcome, archives: Sequence[object] = ()) -> None:
+    def finish(self, worker: int, outcomes: Sequence[Outcome], archives: object = None) -> None:
+        """One outcome for several jobs is a failure that none of them is charged for."""
         entries, chosen, timeout_s = self._runs.pop(worker)
         site = self._sites[worker]
         self._idle.setdefault(site, []).append(worker)
         chosen.client.running -= 1
-        if outcome.verdict is Verdict.UNFIT:
-            self.mark_unfit(chosen.need, site.node, outcome)
-
-        for entry, archive in itertools.zip_longest(entries, archives):
+        chosen.client.running_jobs -= len(entries)
+        for position, entry in enumerate(entries):
+            outcome = outcomes[min(position, len(outcomes) - 1)]
             answered = list(entry.waiters)
-            entry.goes_alone = True
-            if outcome.verdict is Verdict.UNFIT or (
-                len(entries) > 1 and outcome.verdict is not Verdict.BUILT
-            ):
+            if outcome.verdict is Verdict.UNFIT:
+                self.mark_unfit(chosen.need, site.node, outcome)
+                answered = []
+            elif len(outcomes) < len(entries):
                 answered = []
             elif outcome.verdict is Verdict.TIMED_OUT:
                 answered = [waiter for waiter in answered if waiter.timeout_s <= timeout_s]
@@ -193,13 +197,15 @@ class Queue:
                 entry.failed_on.add(site.node)
                 if entry.failures[outcome.verdict] < MAX_TRIES[outcome.verdict]:
                     answered = []
-            self._settle(entry, answered, outcome, archive)
+            files = archives if outcome.verdict is Verdict.BUILT else None
+            for index, waiter in enumerate(answered):
+                self._forget(waiter)
+                self._notify(waiter.client.name, Finished(waiter.ticket, outcome, index > 0, files, position))
+            self._requeue(entry)
 
-    def _settle(self, entry: _Entry, answered: list[_Waiter], outcome: Outcome, archive: object) -> None:
-        """The other waiters go back into the queue."""
-        for index, waiter in enumerate(answered):
-            self._forget(waiter)
-            self._notify(waiter.client.name, Finished(waiter.ticket, outcome, index > 0, archive))
+    def _requeue(self, entry: _Entry) -> None:
+        """For those who have had no answer."""
+        entry.goes_alone = True
         entry.is_running = False
         for waiter in entry.waiters:
             self._enqueue(waiter)
@@ -263,17 +269,20 @@ class Queue:
                     yield waiter
 
     def _batched_with(self, chosen: _Waiter) -> list[_Entry]:
-        """When kernels outnumber free workers, each worker takes an even share of all that is left to do."""
+        """When jobs outnumber free workers, each worker takes an even share of all that is left to do."""
         first, need, client = chosen.entry, chosen.need, chosen.client
-        if not first.job.batch or first.goes_alone:
+        most = MAX_BATCH if first.job.batch else min(MAX_BATCH, len(self._sites) // _WORKERS_A_JOB)
+        if most < 2 or first.goes_alone:
             return []
         lane = self._turns[chosen.priority][client][need]
         idle = sum(len(workers) for site, workers in self._idle.items() if self._fits(site, need))
-        running = sum(len(run.entries) for run in self._runs.values() if run.waiter.client is client)
+        rivals = len(self._turns[chosen.priority])
         share = min(
-            len(lane) / min(idle, client.max_workers - client.running),
-            (len(lane) + running) / min(self.workers_for(need), client.max_workers),
-            MAX_BATCH,
+            len(lane) * rivals / min(idle, rivals * (client.max_workers - client.running)),
+            (len(lane) + client.running_jobs)
+            * rivals
+            / min(self.workers_for(need), rivals * client.max_workers),
+            most,
         )
         near = dict.fromkeys(waiter.entry for waiter in itertools.islice(lane, 4 * MAX_BATCH))
         alike = [
@@ -288,6 +297,7 @@ class Queue:
             self._notify(waiter.client.name, Started(waiter.ticket))
             waiter.entry.is_running = True
         chosen.client.running += 1
+        chosen.client.running_jobs += len(entries)
         timeout_s = min(waiter.timeout_s for waiter in waiters)
         self._runs[worker] = _Run(entries, chosen, timeout_s)
         jobs = tuple(replace(entry.job, toolchain=chosen.need.toolchain) for entry in entries)

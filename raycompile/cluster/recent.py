@@ -15,11 +15,13 @@ class Recent:
         self._asked: defaultdict[str, dict[int, _Name]] = defaultdict(dict)
         self._results: OrderedDict[_Name, tuple[float, Finished]] = OrderedDict()
 
-    def on_ask(self, client: str, ask: Ask) -> Finished | None:
+    def on_ask(self, client: str, ask: Ask, now: float) -> Finished | None:
         if ask.store is None:
             return None
         if (name := (ask.store.location, ask.store.tag, ask.job.key)) in self._results:
-            return replace(self._results[name][1], ticket=ask.ticket, joined=True, is_late=True)
+            # While such asks still come, more may be held up behind them.
+            self._results[name] = (now + _KEEP_S, finished := self._results.pop(name)[1])
+            return replace(finished, ticket=ask.ticket, joined=True, is_late=True)
         self._asked[client][ask.ticket] = name
         return None
 

@@ -239,7 +239,8 @@ class Sidecar:
             return
         outcome = finished.outcome
         try:
-            archive.install(files := ray.get(finished.archive, timeout=_FETCH_S), ask.destination)
+            files = ray.get(finished.archive, timeout=_FETCH_S)[finished.position]
+            archive.install(files, ask.destination)
             if ask.store is not None and (finished.is_late or not finished.joined):
                 self._store.put(ask.store, ask.store.name("kernels", ask.job.key), files)
         except RayError:  # The node that held the files has gone.

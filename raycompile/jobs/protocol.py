@@ -236,7 +236,10 @@ class Finished:
     """The build was done for another ticket."""
 
     archive: object = None
-    """From the coordinator, a reference to the files. The sidecar installs them and passes on none."""
+    """From the coordinator, a reference to some archives. The sidecar installs one, and passes on none."""
+
+    position: int = 0
+    """Which one."""
 
     is_late: bool = False
     """That build had just ended."""

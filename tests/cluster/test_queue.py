@@ -37,7 +37,8 @@ class Bench:
         return len(self.keys) - 1
 
     def end(self, worker, verdict=Verdict.BUILT):
-        self.queue.finish(worker, Outcome(verdict, "host"))
+        jobs = len(self.queue._runs[worker].entries)
+        self.queue.finish(worker, [Outcome(verdict, "host")] * jobs)
 
     def order_of_builds(self):
         self.queue.add_worker(0, POOL, "node")
@@ -98,6 +99,19 @@ def test_the_jobs_of_a_batch_that_fails_go_alone(bench, verdict):
     assert [job.key for job in bench.queue.assign()[0].jobs] == ["A", "C"]
     bench.queue.remove_worker(1, Outcome(verdict, "host"))
     assert (len(bench.finished), bench.order_of_builds()) == (0, ["b", "A", "C"])
+
+
+def test_a_large_fleet_gets_several_jobs_a_call_each_with_its_own_outcome(bench):
+    for worker in range(300):
+        bench.queue.add_worker(worker, POOL, "node")
+    for number in range(2000):
+        bench.ask("a", f"job{number}", max_workers=300)
+    first, *others = bench.queue.assign()
+    assert [len(assignment.jobs) for assignment in (first, *others)] == [3] * 300
+    verdicts = [Verdict.BUILT, Verdict.REJECTED, Verdict.BUILT]
+    bench.queue.finish(first.worker, [Outcome(verdict, "host") for verdict in verdicts], "files")
+    ends = [(notice.ticket, notice.archive, notice.position) for notice in bench.finished]
+    assert ends == [(0, "files", 0), (1, None, 1), (2, "files", 2)]
 
 
 def test_a_crashed_job_is_tried_on_another_node(bench):
