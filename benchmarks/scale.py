@@ -40,7 +40,9 @@ async def _measure(jobs_of_ranks, workers):
     stored = set()
     await sleepers.ping.remote()
     (cpu_before, bytes_before), began = await coordinator.usage.remote(), time.monotonic()
-    await asyncio.gather(*(simulated.rank(coordinator, jobs, workers, stored) for jobs in jobs_of_ranks))
+    polls = await asyncio.gather(
+        *(simulated.rank(coordinator, jobs, workers, stored) for jobs in jobs_of_ranks)
+    )
     seconds, (cpu, peak), spans = (
         time.monotonic() - began,
         await coordinator.usage.remote(),
@@ -52,7 +54,7 @@ async def _measure(jobs_of_ranks, workers):
     builds, share = sum(count for _, _, count in spans), f"{busy:.0%}" if busy else ""
     click.echo(
         f"| {len(jobs_of_ranks)} | {workers} | {asks:,} | {builds:,} | {seconds:.1f} | {share} "
-        f"| {1e6 * (cpu - cpu_before) / asks:.0f} | {(peak - bytes_before) / 1e6:.0f} |"
+        f"| {1e6 * (cpu - cpu_before) / asks:.0f} | {(peak - bytes_before) / 1e6:.0f} | {max(polls):.1f} |"
     )
 
 

@@ -11,6 +11,7 @@ import ray
 
 from raycompile.cluster import fleet
 from raycompile.cluster.coordinator import Coordinator
+from raycompile.cluster.sidecar import MOST_A_CALL
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job, Outcome, TritonBuild, Verdict
 from raycompile.jobs.protocol import Ask, Finished, Hello, Priority
@@ -22,7 +23,6 @@ _STORE = StoreSpec("", True, 0)
 _CORES_A_NODE = 64
 _SOURCE_BYTES = 4000
 _RESULT_BYTES = 50_000
-_ASKS_A_CALL = 256
 
 
 @ray.remote(num_cpus=0, max_concurrency=100_000)
@@ -83,15 +83,15 @@ def job(key, seconds):
 
 
 async def rank(coordinator, jobs, max_workers, stored):
-    """Asks as a sidecar does, for what is not yet `stored`. It hears of every result, and fetches none."""
+    """Asks as a sidecar does for what is not `stored`, and fetches nothing. Returns its longest poll."""
     name = os.urandom(8).hex()
     await coordinator.join.remote(name, Hello(None, None, "{}"), "", True)
 
-    missing = set(range(len(jobs)))
+    missing, silences = set(range(len(jobs))), [0.0]
 
     async def ask():
-        for start in range(0, len(jobs), _ASKS_A_CALL):
-            numbered = list(enumerate(jobs[start : start + _ASKS_A_CALL], start))
+        for start in range(0, len(jobs), MOST_A_CALL):
+            numbered = list(enumerate(jobs[start : start + MOST_A_CALL], start))
             missing.difference_update(ticket for ticket, it in numbered if it.key in stored)
             asks = [
                 Ask(ticket, it, Destination(""), Priority.NEEDED, 600, max_workers, _STORE)
@@ -102,10 +102,14 @@ async def rank(coordinator, jobs, max_workers, stored):
 
     async def listen():
         while missing:
-            for notice in await coordinator.poll.remote(name):
+            asked_at = time.monotonic()
+            notices = await coordinator.poll.remote(name)
+            silences.append(time.monotonic() - asked_at)
+            for notice in notices:
                 if isinstance(notice, Finished):
                     missing.remove(notice.ticket)
                     stored.add(jobs[notice.ticket].key)
 
     await asyncio.gather(ask(), listen())
     await coordinator.leave.remote(name)
+    return max(silences)

@@ -53,7 +53,10 @@ from raycompile.workers.builder import build_aside
 _FETCH_S = 15.0
 _GOODBYE_S = 1.0
 _LAST_WRITES_S = 5.0
-_MAX_BATCH = 256
+_MOST_LOOK_UPS = 256
+
+MOST_A_CALL = 64
+"""A poll may have to wait behind a call from every other client, and must not seem to be unanswered."""
 
 
 class Sidecar:
@@ -172,7 +175,7 @@ class Sidecar:
     def _look_up(self) -> None:
         """Answers what the store can, and passes on the rest in order."""
         while True:
-            batch = _next_batch(self._inbox)
+            batch = _next_batch(self._inbox, _MOST_LOOK_UPS)
             asks = [request for request in batch if isinstance(request, Ask)]
             served = set()
             for spec in {ask.store for ask in asks if ask.store is not None}:
@@ -214,7 +217,7 @@ class Sidecar:
         import ray
 
         while True:
-            ray.get(cluster.coordinator.send.remote(cluster.client, _next_batch(self._outbox)))
+            ray.get(cluster.coordinator.send.remote(cluster.client, _next_batch(self._outbox, MOST_A_CALL)))
 
     def _poll(self, cluster: Connection) -> None:
         import ray
@@ -255,9 +258,9 @@ class Sidecar:
         self._tell([replace(finished, outcome=outcome, archive=None)])
 
 
-def _next_batch(requests: "queue.SimpleQueue[Request]") -> list[Request]:
+def _next_batch(requests: "queue.SimpleQueue[Request]", most: int) -> list[Request]:
     batch = [requests.get()]
-    while not requests.empty() and len(batch) < _MAX_BATCH:
+    while not requests.empty() and len(batch) < most:
         batch.append(requests.get())
     return batch
 
