@@ -28,6 +28,7 @@ def test_it_builds_cpp_and_triton_kernels(new_cluster, empty_caches, tmp_path_fa
         torch.compile(kernels.pointwise, backend="raycompile")(x), kernels.pointwise(x)
     )
     assert_all_built_by_actors()
+    assert len(list(node.temp.glob("raycompile-headers-*/*.gch"))) == 1
 
     request.getfixturevalue("fake_h100")
     folder = empty_caches()

@@ -10,6 +10,7 @@ from torch._inductor.remote_cache import RemoteCacheBackend, RemoteFxGraphCache
 from torch.testing import assert_close
 
 import raycompile
+from raycompile.client.client import Client
 from tests.support import kernels
 from tests.support.fake_gpu import compile_only, tune_only
 
@@ -50,6 +51,17 @@ def test_training_starts_from_the_store_with_nothing_built(new_machine):
         3,
     )
     assert torch_counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+def test_a_frame_that_the_store_has_seen_starts_no_worker_and_no_header(new_machine, monkeypatch):
+    warmed = []
+    warm = Client.warm
+    monkeypatch.setattr(Client, "warm", lambda client, wish: warmed.append(wish) or warm(client, wish))
+    run()
+    assert warmed[0].header is not None
+    new_machine()
+    warmed.clear()
+    assert (run().cache_hits, warmed) == (1, [])
 
 
 def test_a_tuned_graph_needs_no_build_and_no_timing(fake_h100, new_machine, built_here):

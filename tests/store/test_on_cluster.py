@@ -11,7 +11,7 @@ import raycompile
 from raycompile.jobs.stored import StoreSpec
 from raycompile.store.store import Store
 from tests.support.cluster import UNSHARE, can_hide_folders, eventually, free_port
-from tests.support.shop import SEGFAULT, answer
+from tests.support.shop import SEGFAULT, answer, sidecars
 
 CAP = 10**9
 
@@ -26,6 +26,19 @@ def test_another_cluster_builds_nothing(shop, cluster, location):
         assert answer(shop.submit(7, address=address, store=StoreSpec(location, True, CAP))) == 7
         raycompile.shutdown()
     assert (served(), len(shop.runs())) == ((1, 1), 1)
+
+
+def test_no_private_instance_starts_while_the_store_has_every_answer(shop, cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", str(tmp_path))  # It is to share no other test's instance.
+    spec = StoreSpec(str(tmp_path / "store"), True, CAP)
+    shop.submit(7, address=cluster.address, store=spec).result(120)
+    raycompile.shutdown()
+    shop.submit(7, address="local", store=spec).result(120)
+    (sidecar,) = sidecars()
+    with pytest.raises(TimeoutError):
+        eventually(sidecar.children, 2)
+    shop.submit(8, address="local", store=spec).result(120)
+    assert sidecar.children()
 
 
 def test_a_slow_write_outlasts_the_goodbye_to_the_cluster(shop, cluster, s3_url, monkeypatch):
