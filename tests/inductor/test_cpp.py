@@ -1,6 +1,7 @@
 """C++ kernels, on real actors."""
 
 import collections
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -76,6 +77,7 @@ def test_the_probes_run_beside_tracing(monkeypatch):
     monkeypatch.setattr(
         cpu_vec_isa.valid_vec_isa_list, "cache_info", lambda: type("Empty", (), {"currsize": 0})
     )
+    monkeypatch.setattr(cpu, "_verdicts", verdicts := {})
     keep = Session.keep
 
     def note(session, kind, *args, **how):
@@ -84,12 +86,34 @@ def test_the_probes_run_beside_tracing(monkeypatch):
 
     monkeypatch.setattr(Session, "keep", note)
     cpu.warm(Session(resolve()))
-    eventually(lambda: len(threads) == len(cpu._if_all_probes_pass(None)[1]), 120)
+    eventually(
+        lambda: sum(it.done() for it in list(verdicts.values())) == len(cpu._if_all_probes_pass(None)[1]), 200
+    )
     monkeypatch.setattr(Session, "fetch", None)
     with scope.entered(Session(resolve())):
         isa = cpu_vec_isa.VecAVX2()
         assert isa.check_build(isa._avx_code)
+    assert threads
     assert threading.current_thread() not in threads
+
+
+@pytest.mark.skipif(not cpu_vec_isa.x86_isa_checker(), reason="Inductor probes only x86")
+def test_on_a_cpu_with_amx_the_probes_and_flags_are_those_that_inductor_comes_to():
+    """The CPU is simulated, in a process of its own, since Inductor remembers what it finds."""
+    script = """
+import torch
+from torch._inductor import cpu_vec_isa
+from raycompile.inductor import cpu
+for name in ("avx512", "avx512_bf16", "vnni", "amx_tile", "amx_fp16"):
+    setattr(torch.cpu, f"_is_{name}_supported", lambda: True)
+torch.cpu._init_amx = lambda: True
+isas, probes = cpu._if_all_probes_pass(None)
+ahead, asked = {(probe.isa.build_arch_flags(), probe.code) for probe in probes}, set()
+cpu_vec_isa.VecISA.check_build = lambda isa, code: asked.add((isa.build_arch_flags(), code)) or True
+assert "amx" in isas[0].build_arch_flags() == cpu_vec_isa.pick_vec_isa().build_arch_flags()
+assert ahead == asked, (ahead ^ asked)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def load_together(values):
