@@ -24,7 +24,8 @@ _HIP_FACTS = ("compiler", "C library")
 _TEMPLATE_LIBRARY_BYTES = 4 * 2**30
 
 _BATCHABLE = re.compile(
-    r"#\s*(include <.*>|define PY_SSIZE_T_CLEAN|pragma (omp|GCC ivdep|(GCC )?unroll).*|if.*|else|endif)"
+    r"#\s*(include <.*>|if.*|else|endif|pragma (omp|GCC ivdep|(GCC )?unroll).*"
+    r"|define (PY_SSIZE_T_CLEAN|(un)?likely\(x\) .*))"  # The Python bindings have these.
 )
 _PLAIN_HEADER = "// Precompiled on the cluster.\n#include <{}>\n"
 

@@ -72,7 +72,7 @@ class Compiler:
 def _combined(sources: list[str], source_name: str) -> str:
     """Each kernel gets a namespace. The module is that of the kernel whose number follows the mark."""
     # Once the headers have been read, their guards keep them out of the namespaces.
-    lines = re.findall(r"(?m)^\s*(#\s*(?:include|define)\b.*)", sources[0])
+    lines = re.findall(r"(?m)^\s*(#\s*(?:include|define PY_SSIZE_T_CLEAN)\b.*)", sources[0])
     for index, source in enumerate(sources):
         lines += [f"namespace batched_{index} {{", *(f"#define {name} {name}_{index}" for name in _EXPORTED)]
         lines += [f'#line 1 "{source_name}"', source, *(f"#undef {name}" for name in _EXPORTED), "}"]

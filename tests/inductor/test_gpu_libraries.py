@@ -40,6 +40,7 @@ def test_a_cuda_source_is_built_for_the_drivers_gpu_and_stored(fake_h100, empty_
 
     raycompile.shutdown()
     empty_caches(on_the_cluster_too=False)
+    CUDACodeCache.write.cache_clear()  # torch 2.11 remembers the old folder.
     CUDACodeCache.compile(FILL % 1, "o")
     assert (raycompile.stats().cache_hits, raycompile.stats().compiled_remote) == (1, 0)
 
