@@ -70,6 +70,7 @@ def new_cluster():
 @pytest.fixture
 def shop(tmp_path):
     """Real C++ jobs, for tests that need no torch."""
+    raycompile.shutdown()  # An earlier test's client would report this test's counters to its own cluster.
     yield Shop(tmp_path)
     raycompile.shutdown()
 

@@ -124,5 +124,7 @@ def test_a_triton_kernel_is_built_for_gfx942(fake_h100, monkeypatch, empty_cache
     fake_gpu.compile_only(kernels.pointwise, (4096,))
     binaries = [path.read_bytes() for path in folder.glob("triton/*/*.hsaco")]
     assert binaries
-    assert all(b"amdgcn-amd-amdhsa--gfx942" in binary for binary in binaries)
+    assert {name for binary in binaries for name in re.findall(rb"amd-amdhsa-[\w-]*?(gfx\w+)", binary)} == {
+        b"gfx942"
+    }
     assert_all_built_by_actors(len(binaries))
