@@ -40,5 +40,6 @@ for _ in range(20):
 
 stats = raycompile.stats()
 shared = stats.deduplicated + stats.cache_hits
-print(f"Rank {rank}: loss {loss.item():.3f}, {stats.compiled_remote} built, {shared} shared\n", end="")
+kernels = f"{stats.compiled_remote} built, {shared} shared, {stats.compiled_local} built locally"
+print(f"Rank {rank}: loss {loss.item():.3f}, {kernels}\n", end="")
 distributed.destroy_process_group()

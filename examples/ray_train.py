@@ -32,7 +32,8 @@ def train():
         optimizer.step()
     rank, stats = ray.train.get_context().get_world_rank(), raycompile.stats()
     shared = stats.deduplicated + stats.cache_hits
-    print(f"Rank {rank}: loss {loss.item():.3f}, {stats.compiled_remote} built, {shared} shared")
+    kernels = f"{stats.compiled_remote} built, {shared} shared, {stats.compiled_local} built locally"
+    print(f"Rank {rank}: loss {loss.item():.3f}, {kernels}")
 
 
 ray.init()
