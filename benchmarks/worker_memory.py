@@ -14,12 +14,18 @@ from benchmarks.many_kernels import build_all
 from tests.support.cluster import CORES, LocalCluster, named
 
 
+def _has_its_own_memory(process):
+    """Between vfork and exec, a child shows all its parent's pages as its own."""
+    return process.cmdline() != psutil.Process(process.ppid()).cmdline()
+
+
 def _watch(cluster, sizes, builders, stop):
     while not stop.wait(1):
         for actor in cluster.processes("ray::CompileActor"):
             with contextlib.suppress(psutil.Error):
-                parts = [actor, *actor.children(recursive=True)]
-                sizes.append(sum(part.memory_full_info().uss for part in parts) / 1e6)
+                parts = [actor, *filter(_has_its_own_memory, actor.children(recursive=True))]
+                shares = [(part.name(), round(part.memory_full_info().uss / 1e6)) for part in parts]
+                sizes.append((sum(size for _, size in shares), shares))
                 builders.update(named(parts, "raycompile.workers.serve"))
 
 
@@ -35,8 +41,8 @@ def main(kernels):
         f"{right} of {kernels} kernels in {time.monotonic() - start:.0f} s, by {len(builders)} builders"
     )
     tenth = len(sizes) // 10
-    peaks = [max(part) for part in (sizes, sizes[:tenth], sizes[-tenth:])]
-    click.echo("Largest worker: {:.0f} MB. In the first tenth: {:.0f}. In the last: {:.0f}".format(*peaks))
+    for name, part in {"Overall": sizes, "First tenth": sizes[:tenth], "Last tenth": sizes[-tenth:]}.items():
+        click.echo("{}: the largest worker had {} MB, as {}".format(name, *max(part)))
 
 
 if __name__ == "__main__":
