@@ -20,6 +20,7 @@ from raycompile.cluster.tuners import MARK
 from raycompile.cluster.tuning import Tuning
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import (
+    WARM_WORKERS,
     Ask,
     Call,
     Cancel,
@@ -52,7 +53,6 @@ ON_THE_HEAD = {
 }
 
 WARM_S = 20.0
-_MAX_WARM = 16
 
 
 @dataclass
@@ -117,13 +117,14 @@ class Coordinator:
         self._tuning.heard_from(client)
         for request in requests:
             match request:
-                case Warm(toolchain, max_workers, header):
+                case Warm(toolchain, workers, header):
                     member.header = header or member.header
-                    member.warm[toolchain] = (min(max_workers, _MAX_WARM), until)
+                    member.warm[toolchain] = (workers, until)
                     member.has_news.set()
                     self._scale()
                 case Ask():
-                    member.warm[request.job.toolchain] = (min(request.max_workers, _MAX_WARM), until)
+                    workers, _ = member.warm.get(request.job.toolchain, (WARM_WORKERS, until))
+                    member.warm[request.job.toolchain] = (min(workers, request.max_workers), until)
                     if finished := self._recent.on_ask(client, request, now):
                         self._notify(client, finished)
                     else:
@@ -256,7 +257,7 @@ class Coordinator:
             self._set_nodes(await asyncio.to_thread(ray.nodes))
             metrics.gauge(
                 clients=len(self._members),
-                actors=len(self._fleet.survey()),
+                actors=len(self._fleet),
                 **{f"jobs_{state}": count for state, count in self._queue.sizes().items()},
             )
 

@@ -60,6 +60,9 @@ class Fleet:
         self._hosts: dict[str, str] = {}
         self._failed_starts: dict[Pool, tuple[float, str]] = {}
 
+    def __len__(self) -> int:
+        return len(self._workers)
+
     def set_nodes(self, nodes: list[dict[str, Any]]) -> None:
         self._hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
@@ -82,14 +85,15 @@ class Fleet:
             {
                 "name": worker.name,
                 "host": self._hosts.get(worker.node or "", ""),
-                "state": "starting"
-                if worker.node is None
-                else "building"
-                if self._queue.is_busy(worker.id)
-                else "idle",
+                "state": self._state(worker),
             }
             for worker in self._workers.values()
         ]
+
+    def _state(self, worker: _Worker) -> str:
+        if worker.node is None:
+            return "starting"
+        return "building" if self._queue.is_busy(worker.id) else "idle"
 
     def precompile(self, need: Need, header: Job) -> None:
         """Have it done once on each node that has a worker for ``need``."""

@@ -47,11 +47,8 @@ def job(builders: Sequence[Any]) -> tuple[Job, Destination]:
 
 def header_job(builder: Any) -> Job:
     """Precompiles the header of that builder, which has no sources."""
-    compiler, *arguments = shlex.split(builder.get_command_line())
-    translation = _Translation(compiler)
-    build = CppBuild({}, (translation.step(arguments),))
-    toolchain = translation.toolchain()
-    return Job(toolchain.key(build), "header", toolchain, build)
+    made, _ = _job("cpp", [shlex.split(builder.get_command_line())], _FACTS)
+    return replace(made, name="header")
 
 
 def gpu_job(language: str, command: Sequence[str], source: str) -> tuple[Job, Destination]:

@@ -15,7 +15,7 @@ from raycompile.client.calls import NoAnswerError
 from raycompile.client.ticket import Build, Order, ticket_name
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job
-from raycompile.jobs.protocol import Fetch, Keep, Prefetch, Priority, Question, Warm
+from raycompile.jobs.protocol import WARM_WORKERS, Fetch, Keep, Prefetch, Priority, Question, Warm
 from raycompile.jobs.stored import StoreSpec
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.report import activity
@@ -104,7 +104,8 @@ class Session:
 
     def warm(self, toolchain: Toolchain, header: Job | None = None) -> None:
         client = registry.client_for(self.settings.address)
-        self.unless_seen(lambda: client.warm(Warm(toolchain, self.settings.max_workers, header)))
+        workers = min(self.settings.max_workers, WARM_WORKERS * (2 if self.is_tuning_widely else 1))
+        self.unless_seen(lambda: client.warm(Warm(toolchain, workers, header)))
 
     def look_for(self, sketch: str) -> None:
         """Ask, without waiting, whether the store has seen a frame like this one."""

@@ -9,6 +9,9 @@ from raycompile.jobs.stored import Name, StoreSpec
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.jobs.trial import Gpu
 
+WARM_WORKERS = 8
+"""How many keep up with one process's codegen. More start when jobs queue, and each holds about 100 MB."""
+
 
 class Priority(enum.IntEnum):
     AWAITED = 0
@@ -47,7 +50,7 @@ class Warm:
     """Jobs are coming: have workers ready for a while."""
 
     toolchain: Toolchain
-    max_workers: int
+    workers: int
 
     header: Job | None = None
     """Precompiles the header that they will need. Each node with a worker does it."""
