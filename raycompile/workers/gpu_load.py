@@ -16,12 +16,17 @@ def is_shared() -> bool:
     import torch
 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_SPINS + 1)]
-    for event in events:
+    torch.cuda._sleep(_SPIN_CYCLES)
+    events[0].record()
+    spins = []
+    for start, end in itertools.pairwise(events):
         torch.cuda._sleep(_SPIN_CYCLES)
-        event.record()
+        end.record()
+        if not start.query():  # Otherwise this thread was held up, and the GPU may have waited for it.
+            spins.append((start, end))
     events[-1].synchronize()
-    spans = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-    return bool(max(spans) > 2 * min(spans))
+    spans = [start.elapsed_time(end) for start, end in spins]
+    return bool(spans) and bool(max(spans) > 2 * min(spans))
 
 
 class LoadWatch:

@@ -1,10 +1,12 @@
 """Tuning actors on a real GPU."""
 
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -94,6 +96,12 @@ stats = ray.get(Trainer.remote().train.remote())
 assert stats.benchmarked_remote >= 9 and not stats.benchmarked_local, stats
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_a_pause_in_this_process_is_not_taken_for_another_process(monkeypatch):
+    spin, pauses = torch.cuda._sleep, itertools.cycle([0, 0, 0, 0.005])
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: (time.sleep(next(pauses)), spin(cycles)))
+    eventually(lambda: not any(gpu_load.is_shared() for _ in range(5)))
 
 
 def test_another_process_on_the_gpu_is_noticed():
