@@ -26,9 +26,10 @@ def warm(session: Session, is_for_gpu: bool) -> None:
         return
     try:
         if is_for_gpu:
-            from raycompile.inductor import bench, triton_jobs
+            from raycompile.inductor import bench, triton_jobs, triton_setup
 
             session.warm(triton_jobs.toolchain())
+            triton_setup.start_hashing()
             if session.is_tuning_widely:
                 bench.warm(session)
         else:

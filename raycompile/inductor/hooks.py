@@ -25,8 +25,8 @@ def _install() -> str | None:
         return "raycompile supports only Linux"
     modules = ["graph_hooks", "cpp_hooks", "cpu", "gpu_library_hooks", "memory_hooks", "store_hooks"]
     if has_triton_package():
-        modules += ["triton_hooks", "template_hooks", "fusion_hooks", "search_hooks"]
-        modules += ["repeat_hooks", "rehearsal"]
+        modules += ["triton_hooks", "template_hooks", "fusion_hooks", "ahead_hooks", "search_hooks"]
+        modules += ["repeat_hooks", "rehearsal", "triton_setup"]
     try:
         hooks = [hook for name in modules for hook in importlib.import_module(f"{__package__}.{name}").HOOKS]
         steps = [hook.prepare() for hook in hooks]

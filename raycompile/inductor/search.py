@@ -4,7 +4,8 @@ import copy
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,16 @@ from raycompile.inductor.session import Session
 from raycompile.inductor.triton_builds import Candidate
 from raycompile.jobs.protocol import Priority
 from raycompile.jobs.trial import Method, Timing, Trial
+from raycompile.report import activity
 
 _SEARCHED = (HeuristicType.POINTWISE, HeuristicType.REDUCTION, HeuristicType.PERSISTENT_REDUCTION)
 _GPU_INDEX = re.compile(
     r"(type='cuda', index=|device='cuda:|_DeviceGuard\(|set_device\(|raw_stream\(|stream(?=\d))\d+"
 )
 _INDEX_VARIABLE = re.compile(r"\b([xyz]|r\d_)\d+\b")
+
+unsafe: "weakref.WeakKeyDictionary[Any, set[object]]" = weakref.WeakKeyDictionary()
+"""By kernel: the configs that crashed or hung on an actor, which its first launch passes over."""
 
 
 def for_gpu_0(source: str) -> str:
@@ -67,6 +72,23 @@ def identity(kernel: Any, configs: Iterable[Any]) -> tuple[object, ...]:
         search,
         [describe(config) for config in configs],
     )
+
+
+def note_winner(kernel: Any, config: Any, timings: Collection[float] = ()) -> None:
+    fields = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    winner = ", ".join(f"{name}={value}" for name, value in fields.items())
+    activity.note_winner(kernel.fn.__name__, winner, timings)
+
+
+def shun(kernel: Any, crashed: set[object]) -> None:
+    """If every config is unsafe, the fault lies with the made-up inputs or with that GPU."""
+    if safe := [config for config in kernel.configs if describe(config) not in crashed]:
+        kernel.configs, unsafe[kernel] = safe, crashed
+
+
+def key(scope: str, kernel: Any) -> str:
+    """Of the decision that ``start`` makes."""
+    return benches.key(scope, "search ahead", identity(kernel, kernel.configs))
 
 
 def descends(kernel: Any) -> bool:
@@ -142,11 +164,10 @@ def start(session: Session, kernel: Any, inputs: Callable[[], str]) -> Decision 
     """
     if (bench := session.bench(kernel.device_props.index)) is None:
         return None
-    key = benches.key(bench.scope, "search ahead", identity(kernel, kernel.configs))
-    if key in bench.decisions:
-        return bench.decisions[key]
+    if (name := key(bench.scope, kernel)) in bench.decisions:
+        return bench.decisions[name]
     search = _Search(session, kernel, source_of(kernel) + for_gpu_0(inputs()))
-    return Decision(session, bench, key, kernel.fn.__name__, search.run).start(search.first_builds)
+    return Decision(session, bench, name, kernel.fn.__name__, search.run).start(search.first_builds)
 
 
 class _Search:

@@ -1,6 +1,8 @@
 """Whole graphs from the store."""
 
 import platform
+from subprocess import check_call
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ from torch.testing import assert_close
 
 import raycompile
 from raycompile.client.client import Client
+from raycompile.inductor import hooks, scope
+from raycompile.inductor.session import Session
+from raycompile.settings import resolve
 from tests.support import kernels
 from tests.support.fake_gpu import compile_only, tune_only
 
@@ -76,6 +81,23 @@ def test_a_tuned_graph_needs_no_build_and_no_timing(fake_h100, new_machine, buil
         0,
         [],
     )
+
+
+def test_the_modules_that_triton_builds_in_this_process_are_stored(new_machine):
+    from triton.runtime.build import compile_module_from_src
+
+    source = """#include <Python.h>
+    static struct PyModuleDef stub = {PyModuleDef_HEAD_INIT, "stub", "%s", -1};
+    PyMODINIT_FUNC PyInit_stub(void) { return PyModule_Create(&stub); }"""
+
+    def load(text):
+        new_machine()
+        with scope.entered(Session(resolve())), mock.patch("subprocess.check_call", wraps=check_call) as cc:
+            assert compile_module_from_src(src=source % text, name="stub").__doc__ == text
+        return cc.call_count
+
+    assert hooks.unsupported() is None
+    assert [load("one"), load("two"), load("one")] == [1, 1, 0]
 
 
 def test_two_gpus_share_every_kernel(fake_h100, new_machine):

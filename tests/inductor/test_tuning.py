@@ -206,6 +206,21 @@ def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch
     assert (second.benchmarked_local, second.benchmarked_remote, second.decisions_joined) == (0, 0, 2)
 
 
+@pytest.mark.parametrize("function", [kernels.pointwise, lambda x: x.gather(0, x.long())])
+def test_a_stored_graph_has_the_winners_of_kernels_that_it_loads_from_source(loaded, empty_caches, function):
+    def first_call():
+        compile_only(function, (4096,), options=DESCEND | {"use_static_cuda_launcher": False})
+        loaded[-1].run(stream=0)
+        assert winner(loaded[-1]) == BEST
+        return raycompile.stats()
+
+    assert first_call().benchmarked_remote
+    empty_caches(on_the_cluster_too=False)
+    warm = first_call()
+    assert warm.graph_cache_hits
+    assert (warm.benchmarked_local, warm.benchmarked_remote, warm.compiled_remote) == (0, 0, 0)
+
+
 @pytest.mark.any_torch
 def test_a_config_that_crashed_ahead_is_not_tried_at_the_first_launch(stopwatch, loaded):
     stopwatch.set_fault(f"if config == {BEST}: os.abort()")

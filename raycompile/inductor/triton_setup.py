@@ -1,0 +1,68 @@
+"""The fixed costs of a first GPU compile, which a graph from the store would pay too."""
+
+import contextlib
+import functools
+import os
+import platform
+import sysconfig
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from triton import knobs
+from triton.runtime import cache
+
+from raycompile.inductor import scope, triton_jobs
+from raycompile.inductor.hook import Hook
+
+
+def _hash_triton() -> None:
+    with contextlib.suppress(Exception):  # Inductor meets it again.
+        cache.triton_key()
+
+
+@functools.cache
+def start_hashing() -> threading.Thread:
+    """Every cache key has a hash of Triton's library, which is hundreds of megabytes."""
+    (thread := threading.Thread(target=_hash_triton, name="raycompile-hash", daemon=True)).start()
+    return thread
+
+
+def _describe_system(original: Callable[[], Any]) -> Any:
+    """This is the first to need that hash."""
+    if start_hashing.cache_info().currsize:
+        start_hashing().join()
+    return original()
+
+
+def _build_stub(
+    original: Callable[..., str],
+    name: str,
+    src: str,
+    srcdir: str,
+    library_dirs: list[str],
+    include_dirs: list[str],
+    *args: Any,
+    **kwargs: Any,
+) -> str:
+    """Triton builds small Python modules in this process, to reach the driver and to launch some kernels."""
+    build = functools.partial(original, name, src, srcdir, library_dirs, include_dirs, *args, **kwargs)
+    if (session := scope.current()) is None or knobs.build.impl is not None:
+        return build()
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    host = suffix, platform.libc_ver(), os.environ.get("CC"), os.environ.get("CXX")
+    key = triton_jobs.toolchain().key(name, Path(src).read_bytes(), args, kwargs, host)
+    if (stored := session.fetch("kernels", key)) is not None:
+        (path := Path(srcdir, name + suffix)).write_bytes(stored)
+        return str(path)
+    session.keep("kernels", key, Path(built := build()).read_bytes())
+    return built
+
+
+HOOKS = [
+    Hook("torch._inductor.codecache:CacheBase.get_system", (), _describe_system),
+    Hook(
+        "triton.runtime.build:_build", ("name", "src", "srcdir", "library_dirs", "include_dirs"), _build_stub
+    ),
+]
