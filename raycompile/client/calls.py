@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from raycompile.client.remote import Remote
-from raycompile.jobs.protocol import Call, Question, Reply
+from raycompile.jobs.protocol import Call, Fetch, Question, Reply
 
 
 class NoAnswerError(Exception):
@@ -18,7 +18,7 @@ class Calls:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._numbers = itertools.count()
-        self._open: dict[int, Future[Any]] = {}
+        self._open: dict[int, tuple[Question, Future[Any]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._open)
@@ -28,11 +28,12 @@ class Calls:
         if self._remote.down_because is not None:
             answer.set_exception(NoAnswerError(self._remote.down_because))
         else:
-            self._open[number := next(self._numbers)] = answer
+            self._open[number := next(self._numbers)] = question, answer
             self._remote.send(Call(number, question))
 
     def on_reply(self, reply: Reply) -> None:
-        answer = self._open.pop(reply.number)
+        question, answer = self._open.pop(reply.number)
+        self._remote.has_store |= isinstance(question, Fetch)
         if reply.error:
             answer.set_exception(NoAnswerError(reply.error))
         else:
@@ -40,4 +41,5 @@ class Calls:
 
     def fail_all(self, cause: str) -> None:
         while self._open:
-            self._open.popitem()[1].set_exception(NoAnswerError(cause))
+            _, (_, answer) = self._open.popitem()
+            answer.set_exception(NoAnswerError(cause))

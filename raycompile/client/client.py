@@ -47,6 +47,7 @@ from raycompile.jobs.protocol import (
     Tally,
     Warm,
 )
+from raycompile.jobs.toolchain import Toolchain
 from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ MAX_SENT = 4096
 """The most jobs that one process has on the cluster. It holds back the rest."""
 
 _SHUT_DOWN = "raycompile was shut down during a compile"
+_STANDING_BY = 2  # A pointwise kernel has two configs.
 _TICK_S = 0.1
 _TALLY_S = 0.5
 _KEEP_BUILDERS_S = 20.0
@@ -87,6 +89,10 @@ class Client:
     def warm(self, warm: Warm) -> None:
         self._events.put(partial(self._on_warm, warm))
 
+    def stand_by(self, toolchain: Toolchain) -> None:
+        """A few jobs are about to be awaited: get local builders ready, unless the cluster is."""
+        self._events.put(partial(self._on_stand_by, toolchain))
+
     def submit(self, order: Order) -> Build:
         build = Build(order)
         with self._closing:
@@ -114,6 +120,10 @@ class Client:
     def is_open(self) -> bool:
         """It has a sidecar, which may still be connecting."""
         return self._remote.is_open
+
+    @property
+    def has_store(self) -> bool:
+        return self._remote.has_store
 
     def hurry(self, builds: Iterable[Build]) -> None:
         """The caller is about to wait for these."""
@@ -167,6 +177,11 @@ class Client:
         self._used_at = self._clock.now()
         self._remote.open()
         self._remote.send(warm)
+
+    def _on_stand_by(self, toolchain: Toolchain) -> None:
+        self._used_at = self._clock.now()
+        if not (self._remote.status and self._remote.status.workers.get(toolchain)):
+            self._local.prepare(toolchain, _STANDING_BY)
 
     def _on_call(self, question: Question, answer: Future[Any]) -> None:
         self._used_at = self._clock.now()

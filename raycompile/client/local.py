@@ -9,7 +9,10 @@ from dataclasses import replace
 from raycompile.client.ticket import Order
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
+from raycompile.jobs.toolchain import Toolchain
 from raycompile.workers.builder import Builder
+
+_THREAD = "raycompile-local"
 
 
 class LocalBuilders:
@@ -20,10 +23,18 @@ class LocalBuilders:
         self._idle: list[Builder] = []
         self._busy: dict[int, Builder] = {}
         self._names: dict[int, str] = {}
+        self._starting: dict[Builder, threading.Thread] = {}
 
     @property
     def running(self) -> int:
         return len(self._busy)
+
+    def prepare(self, toolchain: Toolchain, count: int) -> None:
+        have = sum(builder.toolchain == toolchain for builder in (*self._idle, *self._busy.values()))
+        for builder in [Builder(toolchain) for _ in range(count - have)]:
+            self._idle.append(builder)
+            self._starting[builder] = threading.Thread(target=builder.prepare, name=_THREAD, daemon=True)
+            self._starting[builder].start()
 
     def start(self, ticket: int, order: Order, with_torch: bool) -> None:
         kind = (order.job.toolchain, with_torch)
@@ -35,9 +46,7 @@ class LocalBuilders:
         self._busy[ticket] = builder
         names = (f"local-{number}" for number in itertools.count())
         self._names[ticket] = next(name for name in names if name not in self._names.values())
-        threading.Thread(
-            target=self._build, args=(ticket, order, builder), name="raycompile-local", daemon=True
-        ).start()
+        threading.Thread(target=self._build, args=(ticket, order, builder), name=_THREAD, daemon=True).start()
 
     def release(self, ticket: int) -> bool:
         """Call this for each report. Returns whether that build had real torch."""
@@ -50,14 +59,21 @@ class LocalBuilders:
 
     def close_idle(self) -> None:
         while self._idle:
-            self._idle.pop().close()
+            (builder := self._idle.pop()).abort()
+            self._wait_for_start(builder)
+            builder.close()
 
     def close(self) -> None:
         for builder in self._busy.values():
             builder.abort()
         self.close_idle()
 
+    def _wait_for_start(self, builder: Builder) -> None:
+        if thread := self._starting.pop(builder, None):
+            thread.join()
+
     def _build(self, ticket: int, order: Order, builder: Builder) -> None:
+        self._wait_for_start(builder)
         files = b""
         try:
             outcome, files = builder.build(order.job, order.settings.compile_timeout_s)

@@ -37,6 +37,9 @@ class Remote:
 
         self.was_ever_up = False
 
+        self.has_store = False
+        """This sidecar has answered a look-up. The first may have to wait for actors to start."""
+
     @property
     def is_open(self) -> bool:
         return self._link is not None
@@ -80,7 +83,7 @@ class Remote:
         self.close()
 
     def close(self) -> Link | None:
-        link, self._link, self.status = self._link, None, None
+        link, self._link, self.status, self.has_store = self._link, None, None, False
         if link is not None:
             link.close()
         return link

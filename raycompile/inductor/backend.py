@@ -43,9 +43,11 @@ class Backend:
         if not _hooks_are_in(settings):
             return compile_fx(graph, example_inputs, config_patches=stock.config, **named)
 
+        from raycompile.inductor import small_graphs
         from raycompile.inductor.session import Session
 
         session = Session(settings, stock.config.get("compile_threads"))
+        small_graphs.prepare(session, graph, example_inputs, stock.config)
 
         def inner_compile(*args: Any, **kwargs: Any) -> Any:
             # The backward graph is compiled at the first backward(), on one of autograd's threads.

@@ -45,7 +45,7 @@ def _compile_graph(
     if (outer := scope.current()) is None:
         return original(gm, example_inputs, *args, **kwargs)
     session = Session(outer.settings)
-    session.may_lend = True
+    session.may_lend, session.is_small = True, outer.is_small
     session.gemms_to_come, outer.gemms_to_come = outer.gemms_to_come, []
     kind = (
         "backward" if kwargs.get("is_backward") else "inference" if kwargs.get("is_inference") else "forward"

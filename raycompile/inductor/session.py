@@ -51,6 +51,9 @@ class Session:
         self._sketch: Fetch | None = None
         self._seen: concurrent.futures.Future[bytes | None] | None = None
 
+        self.is_small = False
+        """Its graph compiles here in less time than a cluster takes to start."""
+
         self.may_lend = False
         """Someone will close this session before the compiled function runs, so its GPU can be lent."""
 
@@ -95,12 +98,17 @@ class Session:
 
     def _answer(self, question: Question) -> bytes | None:
         wait_s = min(max(_STORE_S, self.settings.patience_s), 3600)
+        if self._is_ahead_of_store() and not isinstance(question, Keep):
+            wait_s = 0
         with (
             contextlib.suppress(NoAnswerError, concurrent.futures.TimeoutError),
             activity.waiting("the store"),
         ):
             return registry.client_for(self.settings.address).call(question).result(wait_s)  # type: ignore[no-any-return]
         return None
+
+    def _is_ahead_of_store(self) -> bool:
+        return self.is_small and not registry.client_for(self.settings.address).has_store
 
     def warm(self, toolchain: Toolchain, header: Job | None = None) -> None:
         client = registry.client_for(self.settings.address)
@@ -140,7 +148,7 @@ class Session:
                 priority,
                 is_candidate,
                 folder,
-                None if afresh else self.store,
+                None if afresh or self._is_ahead_of_store() else self.store,
             )
             self._pending.add(build := registry.client_for(self.settings.address).submit(order))
             build.add_done_callback(self._on_built)

@@ -91,6 +91,7 @@ def test_saved_artifacts_carry_statically_launched_kernels(empty_caches):
     assert (stats.compiled_remote, stats.compiled_local) == (0, 0)
 
 
+@pytest.mark.timeout(900)  # nvcc takes minutes, for the candidates and then for the winner.
 def test_a_gemm_from_cutlass(tmp_path, monkeypatch):
     a, b = randn(512, 512, dtype=torch.float16), randn(512, 512, dtype=torch.float16)
     compiled = torch.compile(torch.mm, backend="raycompile", options=cutlass_options(tmp_path, monkeypatch))

@@ -1,7 +1,10 @@
 """The Triton path, with real codegen and real ptxas on a simulated GPU."""
 
 import json
+import signal
+from concurrent.futures import Future
 
+import psutil
 import pytest
 import torch
 from torch._dynamo.utils import counters as torch_counters
@@ -10,7 +13,10 @@ from torch._inductor.codecache import LambdaFuture
 from torch._inductor.scheduler import Scheduler
 
 import raycompile
+from raycompile.client.client import Client
+from raycompile.jobs.protocol import Fetch
 from tests.support.checks import assert_all_built_by_actors
+from tests.support.cluster import eventually, named, send
 from tests.support.fake_gpu import compile_only, tune_only
 from tests.support.kernels import pointwise, two_kernels
 
@@ -124,6 +130,40 @@ def test_a_compile_error_shows_tritons_message_and_is_not_passed_around():
     assert "wrong_kernel" in str(raised.value)
     assert "On node" in str(raised.value)
     assert raycompile.stats().retries == 0
+
+
+def test_a_small_graph_uses_the_store_only_once_that_is_up(new_cluster, empty_caches, monkeypatch):
+    raycompile.shutdown()
+    cluster = new_cluster(1)
+    raycompile.configure(address=cluster.address, fallback=True, worker_wait_s=None)
+    waits, call, codegen = [], Client.call, Scheduler.codegen
+
+    def note_waits(client, question):
+        answer = call(client, question)
+        if isinstance(question, Fetch):
+            answer.result = lambda timeout=0: waits.append(timeout) or Future.result(answer, timeout)
+        return answer
+
+    def once_builders_stand_by(scheduler):
+        eventually(lambda: len(named(psutil.Process().children(), "raycompile.workers.serve")) == 2)
+        codegen(scheduler)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Client, "call", note_waits)
+        patch.setattr(Scheduler, "codegen", once_builders_stand_by)
+        send(frozen := cluster.head.processes("raylet/raylet"), signal.SIGSTOP)
+        try:
+            compile_only(pointwise, (4096,))
+        finally:
+            send(frozen, signal.SIGCONT)
+    assert (set(waits), raycompile.stats().compiled_local) == ({0}, 2)
+
+    def is_found():
+        empty_caches(on_the_cluster_too=False)
+        compile_only(pointwise, (4096,))
+        return raycompile.stats().graph_cache_hits
+
+    eventually(is_found, 120)
 
 
 def test_one_compile_thread_builds_here(monkeypatch, built_here):
