@@ -20,7 +20,7 @@ from raycompile.workers.serve import Setup, build_environment
 _START_TIMEOUT_S = 300.0
 
 # LLVM's heap only grows. This is measured from the end of a builder's first job.
-_MAX_GROWTH_BYTES = 64 * 2**20
+_MAX_GROWTH_BYTES = 32 * 2**20
 
 
 class BuilderError(Exception):
