@@ -136,3 +136,13 @@ def test_idle_workers_give_their_cpus_back_and_leave_no_files(shop, new_cluster)
     eventually(lambda: not list(cluster.head.temp.glob("raycompile-build-*")), 5)
     free = f"import ray; ray.init({cluster.address!r}); print(ray.available_resources()['CPU'])"
     assert subprocess.check_output([sys.executable, "-c", free], text=True).split()[-1] == "2.0"
+
+
+def test_a_guess_that_no_worker_takes_is_dropped(shop, new_cluster, monkeypatch):
+    monkeypatch.setattr("raycompile.client.client._KEEP_GUESS_S", 1.0)
+    shop.address = new_cluster(0).address
+    guess, needed = (
+        shop.submit(int(rank), priority=rank) for rank in (Priority.SPECULATIVE, Priority.NEEDED)
+    )
+    eventually(guess.cancelled)
+    assert (needed.done(), shop.runs()) == (False, [])

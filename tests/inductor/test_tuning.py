@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
@@ -313,6 +314,21 @@ def test_marked_gpus_of_the_askers_model_share_the_decisions(new_cluster):
     compile_only(kernels.two_kernels, (64, 512), (4096,), options=DESCEND)
     places = {(timing.kernel, timing.node, timing.gpu) for timing in stopwatch.timings()}
     assert sorted(place[1:] for place in places) == [(marked.name, "0"), (marked.name, "1")]
+
+
+@pytest.mark.any_torch
+def test_the_loss_of_a_marked_node_costs_no_candidate(new_cluster):
+    cluster = new_cluster(2)
+    marked = cluster.add_node(0, num_gpus=1, resources={MARK: 1})
+    (stopwatch := Stopwatch(cluster.folder)).reset()
+    stopwatch.set_fault("import time; time.sleep(600)")
+    raycompile.configure(address=cluster.address)
+    with ThreadPoolExecutor() as threads:
+        killing = threads.submit(lambda: (eventually(stopwatch.timings, 200), marked.kill()))
+        timed_here = tune_only({})
+        killing.result()
+    assert {timing.node for timing in stopwatch.timings()} == {marked.name}
+    assert (len(timed_here), raycompile.stats().fallback_reasons) == (3, {"tuning_actor_failed": 1})
 
 
 @pytest.mark.any_torch

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import raycompile
+from raycompile.client import registry
+from raycompile.jobs.protocol import Prefetch
 from raycompile.jobs.stored import StoreSpec
 from raycompile.store.store import Store
 from tests.support.cluster import UNSHARE, can_hide_folders, eventually, free_port
@@ -122,3 +124,9 @@ def test_a_store_in_trouble_fails_no_build(
     (warning,) = eventually(warnings_given)
     assert "going on without the store" in warning
     assert served() == (2, 0)
+
+
+def test_a_missing_timing_starts_the_private_instance_so_that_ranks_can_agree(shop, tmp_path):
+    store, client = StoreSpec(str(tmp_path / "store"), True, CAP), registry.client_for("local")
+    client.call(Prefetch(store, (store.name("tuning", "missing"),))).result(60)
+    eventually(lambda: client.is_up)
