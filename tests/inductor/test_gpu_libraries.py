@@ -72,6 +72,7 @@ def test_it_goes_to_a_node_that_has_the_memory(fake_h100, new_cluster):
 
 
 @pytest.mark.any_torch
+@pytest.mark.timeout(900)  # nvcc takes minutes, and gives way to the other tests.
 def test_cutlass_candidates_are_built_by_actors_as_many_as_inductor_is_told_to_try(
     fake_h100, tmp_path, empty_caches, monkeypatch
 ):
