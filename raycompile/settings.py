@@ -40,6 +40,9 @@ class Settings:
     on_timeout: str = "skip"
     """What becomes of a tuning candidate that times out: ``skip`` it, or ``raise``."""
 
+    backward_ahead: bool = True
+    """Generate a large backward graph's code in a second process, during the forward graph's compile."""
+
     store: str = ""
     """A folder on the head node, or an fsspec URL. Unset: the user's cache folder on the head node."""
 
@@ -187,6 +190,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "fallback": _flag,
     "worker_wait_s": _wait,
     "force": _flag,
+    "backward_ahead": _flag,
     "max_workers": _count,
     "compile_timeout_s": _timeout,
     "on_timeout": _one_of("skip", "raise"),

@@ -13,7 +13,7 @@ from raycompile.cluster.private import RAY_ENV
 from raycompile.report.counters import counters
 from raycompile.report.recorder import recorder
 from raycompile.settings import Settings
-from tests.support.cluster import LocalCluster
+from tests.support.cluster import LocalCluster, eventually
 from tests.support.shop import Shop
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -124,6 +124,25 @@ def empty_caches(tmp_path_factory, monkeypatch):
 def on_cluster(cluster, empty_caches):
     """Compiles go to the shared cluster, and anything that it does not do is an error."""
     raycompile.configure(address=cluster.address, fallback=False, worker_wait_s=120)
+
+
+@pytest.fixture
+def backward_ahead(monkeypatch):
+    """Any backward graph gets a helper, however small or loaded. Returns a function that waits for its key."""
+    from raycompile.inductor.backward import changes, helper, hooks
+
+    monkeypatch.setattr(hooks, "FEWEST_NODES", 0)
+    monkeypatch.setattr(hooks, "FEWEST_CORES", 0)
+    monkeypatch.setattr(helper, "LEAST_SHARE", 0.001)
+    monkeypatch.setattr(changes, "STOCK", {*changes.STOCK, "tests"})  # Inductor keeps parts of the fake GPU.
+
+    def started():
+        eventually(lambda: all(it.name or it.has_ended for it in hooks.briefed))
+        return list(hooks.briefed)
+
+    yield started
+    while hooks.briefed:
+        hooks.briefed.pop().stop()
 
 
 @pytest.fixture

@@ -54,6 +54,9 @@ class Session:
         self.is_small = False
         """Its graph compiles here in less time than a cluster takes to start."""
 
+        self.graph_key = ""
+        """Inductor's, once it has looked in its cache."""
+
         self.may_lend = False
         """Someone will close this session before the compiled function runs, so its GPU can be lent."""
 

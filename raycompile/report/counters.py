@@ -46,6 +46,9 @@ class Stats:
     graph_cache_hits: int = 0
     """Whole graphs served by the cluster's store."""
 
+    graphs_ahead: int = 0
+    """Backward graphs whose code a second process generated."""
+
     retries: int = 0
     """Times that a job was sent again, after its worker or the cluster failed."""
 

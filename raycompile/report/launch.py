@@ -12,9 +12,14 @@ def rank() -> int:
     return _number("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK") or 0
 
 
+def ranks_here() -> int:
+    """Those that share this process's cores. Slurm gives each of its tasks cores of its own."""
+    return _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE") or 1
+
+
 def has_several_nodes() -> bool:
     ranks = _number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")
-    ranks_here = _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
-    if ranks is not None and ranks_here is not None:
-        return ranks > ranks_here
+    here = _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    if ranks is not None and here is not None:
+        return ranks > here
     return (_number("SLURM_STEP_NUM_NODES") or 1) > 1

@@ -36,6 +36,12 @@ def flags() -> list[object]:
     return [getattr(*_place(flag)) for flag in _FLAGS]
 
 
+def set_flags(values: list[object]) -> None:
+    for flag, value in zip(_FLAGS, values, strict=True):
+        if getattr(*_place(flag)) != value:
+            setattr(*_place(flag), value)
+
+
 def read() -> tuple[object, ...]:
     return (
         type(benchmarking.benchmarker).__name__,
@@ -52,8 +58,6 @@ def apply(conditions: bytes) -> AbstractContextManager[Any]:
         raise LookupError(f"the asker times with {benchmarker}, and this node does not")
     if blas != torch.backends.cuda.preferred_blas_library().name.lower():
         torch.backends.cuda.preferred_blas_library(blas)
-    for flag, value in zip(_FLAGS, values, strict=True):
-        if getattr(*_place(flag)) != value:
-            setattr(*_place(flag), value)
+    set_flags(values)
     # Otherwise the scheduler's timer takes any error, a full GPU too, for a slow kernel.
     return config.patch({**options, "triton.disallow_failing_autotune_kernels_TESTING_ONLY": True})  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from torch._inductor.graph import GraphLowering
 
+import raycompile
 from tests.support.checks import assert_all_built_by_actors
 
 pytestmark = [pytest.mark.usefixtures("on_cluster"), pytest.mark.any_torch]
@@ -33,7 +34,7 @@ FAMILIES = {
     ("family", "dynamic", "trains"),
     [("gpt2", False, True), ("llama", True, False), ("bert", True, False), ("resnet", False, False)],
 )
-def test_the_code_is_stocks(empty_caches, monkeypatch, family, dynamic, trains):
+def test_the_code_is_stocks(empty_caches, monkeypatch, backward_ahead, family, dynamic, trains):
     make, make_inputs = FAMILIES[family]
     model, inputs = make().train(trains), make_inputs()
 
@@ -45,6 +46,7 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, family, dynamic, trains):
         with torch.set_grad_enabled(trains):
             output = torch.compile(model, backend=backend, dynamic=dynamic)(**inputs).last_hidden_state
         if trains:
+            backward_ahead()
             output.sum().backward()
         return [re.sub(r"(?m)^# (AOT ID|kernel path).*", "", module) for module in modules], output
 
@@ -52,4 +54,5 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, family, dynamic, trains):
     assert len(ours) >= 1 + trains
     assert ours == stocks
     assert torch.equal(output, expected)
+    assert raycompile.stats().graphs_ahead == trains
     assert_all_built_by_actors()

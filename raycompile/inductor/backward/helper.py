@@ -1,0 +1,81 @@
+"""One helper, from the driver's side."""
+
+import contextlib
+import logging
+import os
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from raycompile.processes import Helper, tail
+
+log = logging.getLogger(__name__)
+
+_CHECK_S = 1.5
+LEAST_SHARE = 0.4
+
+
+class BackwardHelper:
+    """Only ``news`` ever blocks the caller."""
+
+    def __init__(self, gpus: object) -> None:
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        self._helper = Helper(f"{__package__}.serve", env)
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox.put(pickle.dumps(gpus))
+
+        self.name: object = None
+        """Inductor's key for its graph and the inputs that it may overwrite, once it has started."""
+
+        self.has_ended = False
+        threading.Thread(target=self._converse, name="raycompile-backward", daemon=True).start()
+
+    def send(self, brief: bytes) -> None:
+        self._outbox.put(brief)
+
+    def stop(self) -> None:
+        self._outbox.put(None)
+        self._helper.process.kill()
+
+    def _converse(self) -> None:
+        connection = self._helper.connection
+        with contextlib.suppress(EOFError, OSError):
+            for _ in ("the GPUs", "the brief"):
+                if (message := self._outbox.get()) is None:
+                    raise EOFError
+                connection.send_bytes(message)
+            self.name = connection.recv()
+            while True:
+                self._inbox.put(connection.recv_bytes())
+        self._helper.hang_up()
+        if self._helper.process.wait() > 0:
+            log.debug("the backward graph's helper gave up: %s", tail(self._helper.output))
+        self._helper.close()
+        self.has_ended = True
+        self._inbox.put(None)
+
+    def news(self) -> Iterator[Any]:
+        """What it sends, until it ends or gets so little of a core that the driver would be faster."""
+        checked_at, worked_s = time.monotonic(), self._worked_s()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if (message := self._inbox.get(timeout=_CHECK_S)) is None:
+                    return
+                yield pickle.loads(message)
+            if (passed_s := time.monotonic() - checked_at) >= _CHECK_S and self._inbox.empty():
+                checked_at, before_s, worked_s = time.monotonic(), worked_s, self._worked_s()
+                if worked_s - before_s < LEAST_SHARE * passed_s:
+                    log.debug("the backward graph's helper is too slow")
+                    return
+
+    def _worked_s(self) -> float:
+        try:
+            fields = Path(f"/proc/{self._helper.process.pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:
+            return 0.0
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

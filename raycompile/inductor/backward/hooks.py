@@ -1,0 +1,208 @@
+"""Hooks that brief a helper during the forward graph's compile, and take its code at the first backward.
+
+The code is taken only under Inductor's own key, as a cached graph would be. A wrong guess costs idle cores.
+"""
+
+import contextlib
+import logging
+import operator
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._inductor import config, memory
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import FxGraphCache
+from torch._inductor.output_code import CompiledFxGraphConstantsWithGm
+from torch._inductor.utils import any_is_symbolic, get_donated_idxs
+
+from raycompile.inductor import scope
+from raycompile.inductor.backward.helper import BackwardHelper
+from raycompile.inductor.hook import Hook
+from raycompile.inductor.scope import holding
+from raycompile.inductor.session import Session
+from raycompile.report import activity, launch
+from raycompile.report.counters import counters
+
+log = logging.getLogger(__name__)
+
+FEWEST_NODES = 200  # A smaller graph is through before a helper has imported torch.
+FEWEST_CORES = 4  # For each rank. On fewer, the helper would hold up the builds.
+_MOST_AT_WORK = 2
+
+# These time kernels, call the user's code, or write files as codegen goes.
+_NOT_AHEAD = (
+    "force_disable_caches",
+    "cpp_wrapper",
+    "fx_wrapper",
+    "benchmark_fusion",
+    "post_grad_custom_pre_pass",
+    "post_grad_custom_post_pass",
+    "trace.enabled",
+    "triton.autotune_at_compile_time",
+)
+
+
+@dataclass
+class _Plan:
+    """What is known so far of the graph that AOTAutograd is at."""
+
+    helper: BackwardHelper | None = None
+    forward: Any = None
+    backward: Any = None
+    outputs: list[str | None] = field(default_factory=list)
+    extra: Any = None
+    brief: Any = None
+
+
+_plan: ContextVar[_Plan | None] = ContextVar("raycompile_plan", default=None)
+briefed: deque[BackwardHelper] = deque(maxlen=16)
+os.register_at_fork(after_in_child=briefed.clear)
+
+
+@contextlib.contextmanager
+def _trying() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        log.debug("cannot compile a backward graph ahead", exc_info=True)
+
+
+def _is_worth_it(session: Session, inputs: list[Any]) -> bool:
+    """With symbolic shapes, the backward graph's guards must reach this process."""
+    logs = torch._logging._internal.log_state
+    is_watched = logs.artifact_names or logs.log_qname_to_level or os.environ.get("TORCH_TRACE")
+    return (
+        session.settings.backward_ahead
+        and not (session.is_serial or session.is_tuning_widely or is_watched or torch.version.hip)
+        and config.fx_graph_cache
+        and (config.reorder_for_peak_memory or not session.settings.record)
+        and config.triton.descriptive_names != "torch"
+        and not any(operator.attrgetter(*_NOT_AHEAD)(config))
+        and not any_is_symbolic(*inputs)
+        and len(os.sched_getaffinity(0)) >= FEWEST_CORES * launch.ranks_here()
+        and sum(not helper.has_ended for helper in briefed) < _MOST_AT_WORK
+    )
+
+
+def _compile_module(original: Callable[..., Any], mod: Any, *args: Any, **kwargs: Any) -> Any:
+    """AOTAutograd takes Dynamo's graph, and has the forward graph compiled, within this call."""
+    is_large = isinstance(mod, torch.fx.GraphModule) and len(mod.graph.nodes) >= FEWEST_NODES
+    plan = _Plan() if is_large and scope.current() is not None else None
+    try:
+        with holding(_plan, plan):
+            return original(mod, *args, **kwargs)
+    finally:
+        if plan is not None and plan.helper is not None:
+            plan.helper.stop()
+
+
+def _trace(original: Callable[..., Any], aot_state: Any, *args: Any, **kwargs: Any) -> Any:
+    """No cache has this graph, and tracing it takes about as long as the helper's imports."""
+    if (plan := _plan.get()) and (session := scope.current()) and aot_state.needs_autograd:
+        with _trying():
+            if plan.helper is None and _is_worth_it(session, aot_state.flat_args):
+                from raycompile.inductor.backward.gpus import Gpus
+
+                is_for_gpu = any(isinstance(it, torch.Tensor) and it.is_cuda for it in aot_state.flat_args)
+                plan.helper = BackwardHelper(Gpus.here() if is_for_gpu else None)
+    return original(aot_state, *args, **kwargs)
+
+
+def _partition(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    forward, backward = original(*args, **kwargs)
+    if (plan := _plan.get()) and plan.helper:
+        plan.forward, plan.backward = forward, backward
+        plan.outputs = [getattr(node, "name", None) for node in forward.graph.output_node().args[0]]
+    return forward, backward
+
+
+def _compile_forward(original: Callable[..., Any], gm: Any, *args: Any, **kwargs: Any) -> Any:
+    if (plan := _plan.get()) and gm is plan.forward:
+        plan.extra = kwargs.get("compiler_config_extra")
+    return original(gm, *args, **kwargs)
+
+
+def _lowered(original: Callable[..., Any], lowering: Any) -> Any:
+    """Lowering has chosen the strides of what the forward graph saves. Its codegen comes next."""
+    if (plan := _plan.get()) and plan.helper and plan.brief and lowering.module is plan.forward:
+        with _trying():
+            plan.helper.send(_brief(plan, lowering))
+            briefed.append(plan.helper)
+            plan.helper = None
+    return original(lowering)
+
+
+def _brief(plan: _Plan, lowering: Any) -> bytes:
+    from raycompile.inductor.backward import brief, changes
+
+    inputs = []
+    outputs = dict(zip(plan.outputs, lowering.graph_outputs, strict=True))
+    for node in plan.backward.graph.nodes:
+        if node.op == "placeholder":
+            inputs.append(value := node.meta["val"])
+            if isinstance(value, torch.Tensor) and node.name in outputs:
+                strides = tuple(map(int, outputs[node.name].get_layout().stride))
+                inputs[-1] = value if strides == value.stride() else value.as_strided(value.size(), strides)
+        elif node.op == "call_function" and not changes.is_standard(node.target, lowering.device_types):
+            raise LookupError(f"it has {node.target}")
+    if any_is_symbolic(*inputs):
+        raise LookupError("its shapes depend on data")
+    if (change := changes.first_change()) is not None:
+        raise LookupError(f"Inductor has been given {change}")
+    return brief.finish(plan.brief, plan.backward, inputs, lowering.device_types)
+
+
+def _look_up(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
+    if (session := scope.current()) is not None:
+        session.graph_key = key
+    return original(key, *args, **kwargs)
+
+
+def _generate(original: Callable[..., Any], gm: Any, *args: Any, **kwargs: Any) -> Any:
+    if (plan := _plan.get()) and gm is plan.forward:
+        with _trying():
+            from raycompile.inductor.backward import brief
+
+            plan.brief = brief.begin(plan.extra, kwargs)
+    elif briefed and kwargs.get("is_backward") and (session := scope.current()) is not None:
+        # The key lacks the inputs that the code may overwrite, and retain_graph=True leaves it none.
+        name = session.graph_key, get_donated_idxs()
+        if helper := next((helper for helper in briefed if helper.name == name), None):
+            briefed.remove(helper)
+            if (graph := _take(helper, gm)) is not None:
+                counters.add("graphs_ahead")
+                return graph
+    return original(gm, *args, **kwargs)
+
+
+def _take(helper: BackwardHelper, gm: Any) -> Any:
+    """Its kernels are built and loaded as if codegen had run here."""
+    try:
+        for kind, news in activity.each_awaited("the backward graph's code", helper.news()):
+            if kind == "kernel":
+                AsyncCompile().triton(*news)
+            elif kind == "memory":
+                memory.signpost_event(*news)
+            else:
+                return FxGraphCache.cache_hit_post_compile(news, {}, CompiledFxGraphConstantsWithGm(gm))[0]
+    finally:
+        helper.stop()
+    return None
+
+
+_COMPILE_FX = "torch._inductor.compile_fx:"
+
+HOOKS = [
+    Hook("torch._dynamo.backends.common:aot_module_simplified", ("mod",), _compile_module),
+    Hook("torch._functorch.aot_autograd:aot_stage1_graph_capture", ("aot_state",), _trace),
+    Hook(_COMPILE_FX + "partition_fn", ("gm",), _partition),
+    Hook(_COMPILE_FX + "compile_fx_forward", ("gm",), _compile_forward),
+    Hook(_COMPILE_FX + "fx_codegen_and_compile", ("gm",), _generate),
+    Hook("torch._inductor.graph:GraphLowering.compile_to_module", ("self",), _lowered),
+    Hook("torch._inductor.codecache:FxGraphCache.load_with_key", ("key",), _look_up),
+]

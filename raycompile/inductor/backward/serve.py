@@ -1,0 +1,94 @@
+"""The helper's process. It takes the GPUs' facts and one brief, and builds nothing.
+
+It sends Inductor's key for the graph, then each Triton kernel as codegen emits it, and last the graph.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from raycompile.inductor.collector import collecting_less
+from raycompile.inductor.hook import Hook
+
+_ASYNC = "torch._inductor.async_compile:AsyncCompile."
+_CODECACHE = "torch._inductor.codecache:"
+
+
+def main(fd: int) -> None:
+    with contextlib.suppress(OSError):  # If memory runs out, this process is the one to go.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    connection = Connection(fd)
+    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    with collecting_less():
+        if (gpus := pickle.loads(inbox.get())) is not None:
+            gpus.stand_in()
+        from raycompile.inductor.backward import brief
+
+        for hook in _hooks(connection.send):
+            hook.prepare()()
+        _warm_up()
+        brief.carry_out(inbox.get())
+
+
+def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            inbox.put(connection.recv_bytes())
+    os._exit(0)
+
+
+def _warm_up() -> None:
+    """The driver is still tracing."""
+    from torch._inductor import codecache
+    from torch._inductor.codegen import common
+    from torch._inductor.fx_passes import post_grad
+
+    common.init_backend_registration()
+    post_grad.lazy_init()
+    codecache.torch_key()
+
+
+def _hooks(send: Callable[[object], None]) -> list[Hook]:
+    from torch._inductor.utils import get_donated_idxs
+
+    from raycompile.inductor.backward.gpus import refuse, unanswered
+
+    def look_up(_original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+        send((key, get_donated_idxs()))
+        return None, {"cache_state": "miss"}
+
+    def build(_original: Any, _compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> None:
+        send(("kernel", (name, source)))
+
+    def load(_original: Any, _cls: Any, key: str, path: str, *args: Any, **kwargs: Any) -> Any:
+        """The graph's own module is the one with constants."""
+        return SimpleNamespace(call=None, __file__=path) if "attrs" in kwargs else refuse("kernels to load")
+
+    def signpost(_original: Any, category: str, name: str, parameters: object) -> None:
+        send(("memory", (category, name, parameters)))
+
+    def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        graph = original(*args, **kwargs)
+        if unanswered:
+            raise LookupError(f"codegen asked for {unanswered[0]}")
+        graph.prepare_for_serialization()
+        send(("graph", graph))
+        os._exit(0)  # Inductor would save the graph without its kernels.
+
+    return [
+        Hook(_ASYNC + "wakeup", (), lambda *_: None),
+        Hook(_ASYNC + "use_process_pool", (), lambda *_: True),
+        Hook(_ASYNC + "triton", ("self", "kernel_name", "source_code"), build),
+        Hook(_CODECACHE + "PyCodeCache.load_by_key_path", ("cls", "key", "path"), load),
+        Hook(_CODECACHE + "FxGraphCache.load_with_key", ("key",), look_up),
+        Hook("torch._inductor.memory:signpost_event", ("category", "name", "parameters"), signpost),
+        Hook("torch._inductor.compile_fx:fx_codegen_and_compile", (), generate),
+    ]

@@ -1,0 +1,135 @@
+"""The backward graph's helper. test_same_code.py shows that its code is stock's."""
+
+import os
+import signal
+from types import FunctionType
+
+import psutil
+import pytest
+import torch
+from torch._guards import TracingContext, tracing
+from torch._inductor import compile_fx, config, lowering
+from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import Scheduler
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.testing import assert_close
+
+import raycompile
+from raycompile.inductor import scope
+from raycompile.inductor.backward import brief, changes, hooks
+from raycompile.inductor.backward.gpus import Gpus
+from raycompile.inductor.backward.helper import BackwardHelper
+from raycompile.inductor.hooks import unsupported
+from raycompile.inductor.session import Session
+from raycompile.settings import resolve
+from tests.support.checks import assert_all_built_by_actors
+from tests.support.cluster import eventually
+
+pytestmark = pytest.mark.usefixtures("on_cluster")
+
+
+def saves_a_product(x):
+    return (x @ x).sin()
+
+
+def forward(**how):
+    """Returns the loss, and a function that checks the gradient."""
+    x = torch.randn(8, 8, requires_grad=True)
+    (expected,) = torch.autograd.grad(saves_a_product(x).sum(), x)
+    loss = torch.compile(saves_a_product, backend="raycompile", **how)(x).sum()
+    return loss, lambda times=1: assert_close(x.grad, times * expected, atol=1e-4, rtol=1e-4)
+
+
+def users(function):
+    return FunctionType(function.__code__, {"__name__": "user"}, closure=function.__closure__)
+
+
+def helpers():
+    children = psutil.Process().children()
+    alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in alive if "raycompile.inductor.backward.serve" in child.cmdline()]
+
+
+def test_triton_code_is_made_from_the_gpus_facts_alone(fake_h100, backward_ahead, monkeypatch):
+    """Autograd needs a real GPU, so this graph is only said to be a backward one."""
+    assert unsupported() is None
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    with mode:
+        inputs = [torch.empty(512, 512, device="cuda:0", dtype=torch.bfloat16)]
+        graph = make_fx(lambda x: ((x @ x).sum(0), x.cos()))(*inputs)
+    extra = compile_fx.create_compiler_config_extra(
+        graph if torch.__version__ >= "2.12" else config
+    )
+    monkeypatch.setattr(GraphLowering, "save_output_code", (modules := []).append)
+    with tracing(TracingContext(mode)), torch.no_grad(), scope.entered(Session(resolve())):
+        hooks.briefed.append(helper := BackwardHelper(Gpus.here()))
+        helper.send(brief.finish(brief.begin(extra, {}), graph, inputs, ["cuda"]))
+        backward_ahead()
+        compile_fx.compile_fx_backward(graph, inputs, extra)
+        assert raycompile.stats().graphs_ahead == 1
+        assert_all_built_by_actors(2)
+        with config.patch(fx_graph_cache=False):
+            compile_fx.compile_fx_backward(graph, inputs, extra)
+    theirs, ours = modules
+    assert "@triton.jit" in ours
+    assert theirs == ours
+
+
+@pytest.mark.any_torch
+def test_code_that_overwrites_saved_tensors_is_not_used_for_a_retained_graph(backward_ahead):
+    loss, check = forward()
+    (helper,) = backward_ahead()
+    assert helper.name[1], "the helper was to be given a buffer"
+    loss.backward(retain_graph=True)
+    loss.backward(retain_graph=True)
+    check(times=2)
+    assert raycompile.stats().graphs_ahead == 0
+
+
+@pytest.mark.any_torch
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_lost_helper_costs_only_time(backward_ahead, monkeypatch, fault):
+    def named(helper, name):
+        vars(helper)["name"] = name
+        if name is not None:
+            os.kill(helpers()[0].pid, fault)
+
+    watched = property(lambda helper: vars(helper)["name"], named)
+    monkeypatch.setattr(BackwardHelper, "name", watched, raising=False)
+    loss, check = forward()
+    assert backward_ahead()[0].name
+    loss.backward()
+    check()
+    assert raycompile.stats().graphs_ahead == 0
+    assert_all_built_by_actors(2)
+    eventually(lambda: not helpers())
+
+
+@pytest.mark.any_torch
+@pytest.mark.parametrize("how", [{"options": {"raycompile.backward_ahead": False}}, {"dynamic": True}])
+def test_no_helper_starts(backward_ahead, monkeypatch, how):
+    monkeypatch.setattr(hooks, "BackwardHelper", (started := []).append)
+    forward(**how)
+    assert not started
+
+
+@pytest.mark.any_torch
+def test_a_users_lowering_is_not_left_out(backward_ahead, monkeypatch):
+    cos = torch.ops.aten.cos.default
+    stock, calls = lowering.lowerings[cos], []
+    monkeypatch.setitem(lowering.lowerings, cos, users(lambda x: calls.append(x) or stock(x)))
+    loss, check = forward()
+    assert not backward_ahead()
+    eventually(lambda: not helpers())
+    loss.backward()
+    check()
+    assert calls
+
+
+def test_changes_to_inductor_are_found(backward_ahead, monkeypatch):
+    compile_fx.init_backend_registration()
+    assert changes.first_change() is None
+    monkeypatch.setattr(Scheduler, "can_fuse", patch := users(lambda *args: False))
+    assert changes.first_change() is patch
