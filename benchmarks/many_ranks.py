@@ -33,7 +33,8 @@ def _helpers_pss():
 @click.option("--ranks", default=4, show_default=True)
 def main(workload, ranks):
     with tempfile.TemporaryDirectory() as folder, SIDES["running"]() as (backend, env):
-        envs = [{**cold_environment(folder), **env, "RAYCOMPILE_FALLBACK": "0"} for _ in range(ranks)]
+        env |= {"RAYCOMPILE_FALLBACK": "0", "LOCAL_WORLD_SIZE": str(ranks)}
+        envs = [cold_environment(folder) | env for _ in range(ranks)]
         with ThreadPoolExecutor(ranks) as threads:
             pending = [threads.submit(first_step, workload, backend, env) for env in envs]
             peak = 0

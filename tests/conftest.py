@@ -128,7 +128,7 @@ def on_cluster(cluster, empty_caches):
 
 @pytest.fixture
 def backward_ahead(monkeypatch):
-    """Any backward graph gets a helper, however small or loaded. Returns a function that waits for its key."""
+    """Any backward graph gets a helper, however small or slow. Returns a function that waits for its key."""
     from raycompile.inductor.backward import changes, helper, hooks
 
     monkeypatch.setattr(hooks, "FEWEST_NODES", 0)

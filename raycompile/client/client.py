@@ -180,7 +180,7 @@ class Client:
 
     def _on_stand_by(self, toolchain: Toolchain) -> None:
         self._used_at = self._clock.now()
-        if not (self._remote.status and self._remote.status.workers.get(toolchain)):
+        if not self._remote.has_workers(toolchain):
             self._local.prepare(toolchain, _STANDING_BY)
 
     def _on_call(self, question: Question, answer: Future[Any]) -> None:

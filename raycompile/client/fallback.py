@@ -41,8 +41,7 @@ def obstacle(ticket: Ticket, remote: Remote, now: float, stalled_since: float) -
 
     if ticket.may_be_stored and now - (ticket.awaited_at or now) < _STORE_S:
         return None
-    has_workers = status is not None and bool(status.workers.get(toolchain))
-    if settings.fallback and has_workers:
+    if settings.fallback and remote.has_workers(toolchain):
         # A queue that does not move at all is not left to be found out when Inductor starts to wait.
         since = stalled_since if ticket.awaited_at is None else min(stalled_since, ticket.awaited_at)
         return Obstacle("cluster_busy") if now - since > QUEUED_S else None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from raycompile.client.link import Link
 from raycompile.clock import AwakeClock
 from raycompile.jobs.protocol import Lost, Notice, Request, Status
+from raycompile.jobs.toolchain import Toolchain
 
 _SILENT_S = 10.0
 
@@ -43,6 +44,9 @@ class Remote:
     @property
     def is_open(self) -> bool:
         return self._link is not None
+
+    def has_workers(self, toolchain: Toolchain) -> bool:
+        return self.status is not None and bool(self.status.workers.get(toolchain))
 
     def open(self) -> None:
         """Start a sidecar, unless there is one or the last failed too recently."""

@@ -174,10 +174,9 @@ def _load_cached_graph(original: Callable[..., Any], *args: Any, **kwargs: Any) 
 
 def _submit_as_before(session: Session, kernel: Any) -> KernelFuture:
     try:
-        if _may_search(session, kernel):
-            found, marked = (session.fetch("tuning", key) for key in _keys(kernel))
-            dependence = marked.decode() if marked else "none"
-            if found is not None and _is_worth_it(kernel, dependence):
+        if _may_search(session, kernel) and (found := session.fetch("tuning", (keys := _keys(kernel))[0])):
+            dependence = (session.fetch("tuning", keys[1]) or b"none").decode()
+            if _is_worth_it(kernel, dependence):
                 _adopt(kernel, json.loads(found), is_final=dependence == "none")
     except Exception:  # It is then tuned at its first launch.
         log.debug("cannot look for a kernel's winner", exc_info=True)

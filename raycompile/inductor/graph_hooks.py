@@ -29,7 +29,7 @@ def warm(session: Session, is_for_gpu: bool) -> None:
             from raycompile.inductor import bench, triton_jobs, triton_setup
 
             session.warm(triton_jobs.toolchain())
-            triton_setup.start_hashing()
+            triton_setup.start()
             if session.is_tuning_widely:
                 bench.warm(session)
         else:

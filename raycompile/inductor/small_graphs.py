@@ -30,8 +30,10 @@ def prepare(session: Session, graph: Any, inputs: Sequence[Any], options: dict[s
     if session.is_serial or session.settings.patience_s or not session.settings.fallback:
         return
     try:
+        if not _is_small(graph, inputs):
+            return
         with torch._inductor.config.patch(options):
-            session.is_small = _is_small(graph, inputs) and not session.is_tuning_widely
+            session.is_small = not session.is_tuning_widely
         if session.is_small and has_triton_package():
             from raycompile.inductor import triton_jobs
 

@@ -11,28 +11,33 @@ from pathlib import Path
 from typing import Any
 
 from triton import knobs
-from triton.runtime import cache
+from triton.runtime import cache, driver
 
 from raycompile.inductor import scope, triton_jobs
 from raycompile.inductor.hook import Hook
 
 
-def _hash_triton() -> None:
+def _quietly(work: Callable[[], object]) -> None:
     with contextlib.suppress(Exception):  # Inductor meets it again.
-        cache.triton_key()
+        work()
 
 
 @functools.cache
-def start_hashing() -> threading.Thread:
-    """Every cache key has a hash of Triton's library, which is hundreds of megabytes."""
-    (thread := threading.Thread(target=_hash_triton, name="raycompile-hash", daemon=True)).start()
-    return thread
+def start() -> list[threading.Thread]:
+    """Hash Triton's library, which is hundreds of megabytes, and build its module for the GPU's driver."""
+    threads = [
+        threading.Thread(target=_quietly, args=[work], name="raycompile-triton", daemon=True)
+        for work in (cache.triton_key, lambda: driver.active)
+    ]
+    for thread in threads:
+        thread.start()
+    return threads
 
 
 def _describe_system(original: Callable[[], Any]) -> Any:
-    """This is the first to need that hash."""
-    if start_hashing.cache_info().currsize:
-        start_hashing().join()
+    """This is the first to need either."""
+    for thread in start() if start.cache_info().currsize else ():
+        thread.join()
     return original()
 
 
@@ -46,7 +51,7 @@ def _build_stub(
     *args: Any,
     **kwargs: Any,
 ) -> str:
-    """Triton builds small Python modules in this process, to reach the driver and to launch some kernels."""
+    """Triton builds small Python modules in this process, to launch some kernels."""
     build = functools.partial(original, name, src, srcdir, library_dirs, include_dirs, *args, **kwargs)
     if (session := scope.current()) is None or knobs.build.impl is not None:
         return build()

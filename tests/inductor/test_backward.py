@@ -59,9 +59,7 @@ def test_triton_code_is_made_from_the_gpus_facts_alone(fake_h100, backward_ahead
     with mode:
         inputs = [torch.empty(512, 512, device="cuda:0", dtype=torch.bfloat16)]
         graph = make_fx(lambda x: ((x @ x).sum(0), x.cos()))(*inputs)
-    extra = compile_fx.create_compiler_config_extra(
-        graph if torch.__version__ >= "2.12" else config
-    )
+    extra = compile_fx.create_compiler_config_extra(graph if torch.__version__ >= "2.12" else config)
     monkeypatch.setattr(GraphLowering, "save_output_code", (modules := []).append)
     with tracing(TracingContext(mode)), torch.no_grad(), scope.entered(Session(resolve())):
         hooks.briefed.append(helper := BackwardHelper(Gpus.here()))

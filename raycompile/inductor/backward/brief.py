@@ -25,7 +25,7 @@ from raycompile.workers import conditions
 _CONFIGS = (config, torch._dynamo.config, torch._functorch.config, torch.compiler.config)
 
 
-class _Pickler(GraphPickler):
+class _Pickler(GraphPickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if changes.is_foreign(value):
             raise pickle.PicklingError(f"{value} is not part of torch")
@@ -85,7 +85,7 @@ def carry_out(written: bytes) -> None:
     torch.set_default_dtype(brief.dtype)
     torch.set_num_threads(brief.threads)
     torch.use_deterministic_algorithms(brief.is_deterministic, warn_only=brief.only_warns)
-    CacheBase.get_system = lambda: brief.system  # type: ignore[assignment,method-assign]
+    CacheBase.get_system = lambda: brief.system
     vars(_triton).update(triton_hash_with_backend=lambda: brief.backend)
     vars(cpu_vec_isa).update(
         valid_vec_isa_list=lambda: gpus.refuse("the CPU's probes") if brief.isas is None else brief.isas
@@ -94,11 +94,13 @@ def carry_out(written: bytes) -> None:
         type(isa).__bool__ = lambda _: True  # Each has passed its probes.
     context = TracingContext(mode)
     context.aot_graph_name = brief.names
-    context.fw_metadata = SimpleNamespace(bw_donated_idxs=brief.donated)  # type: ignore[assignment]
+    context.fw_metadata = SimpleNamespace(bw_donated_idxs=brief.donated)
     with contextlib.ExitStack() as stack, tracing(context), torch.no_grad():
         for module, options in zip(_CONFIGS, brief.options, strict=True):
             own = _options(module)
-            stack.enter_context(module.patch({name: it for name, it in options.items() if own.get(name) != it}))
+            stack.enter_context(
+                module.patch({name: it for name, it in options.items() if own.get(name) != it})
+            )
         stack.enter_context(brief.fallbacks.patch())
         inner = functools.partial(compile_fx.compile_fx_inner, **brief.kwargs)
         compile_fx.compile_fx_backward(brief.graph, brief.inputs, brief.extra, inner)

@@ -23,7 +23,9 @@ def is_foreign(code: object) -> bool:
         module = code.__globals__.get("__name__")  # functools.wraps copies __module__.
     else:
         module = code.__module__ if isinstance(code, type) else None
-    return module is not None and module.partition(".")[0] not in STOCK and not module.startswith("namedtuple_")
+    return (
+        module is not None and module.partition(".")[0] not in STOCK and not module.startswith("namedtuple_")
+    )
 
 
 def is_standard(target: Any, devices: Collection[str]) -> bool:

@@ -27,7 +27,7 @@ class Gpus(NamedTuple):
     def stand_in(self) -> None:
         from triton.runtime import driver
 
-        def properties(device: Any = None) -> SimpleNamespace:
+        def properties(device: Any = None) -> Any:
             return self.properties[torch.cuda._get_device_index(device, optional=True)]
 
         answers = {
@@ -43,7 +43,7 @@ class Gpus(NamedTuple):
             setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         vars(torch.cuda).update(get_device_properties=properties, _lazy_init=lambda: refuse("CUDA itself"))
         vars(torch._subclasses.fake_tensor).update(init_gpu_context=lambda _: None)
-        torch._subclasses.FakeTensorMode.avoid_device_init = True  # type: ignore[assignment,method-assign]
+        torch._subclasses.FakeTensorMode.avoid_device_init = True
         driver.set_active(_Driver(get_current_target=lambda: self.target))
 
 
