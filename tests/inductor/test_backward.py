@@ -57,13 +57,13 @@ def test_triton_code_is_made_from_the_gpus_facts_alone(fake_h100, backward_ahead
     assert unsupported() is None
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     with mode:
-        inputs = [torch.empty(512, 512, device="cuda:0", dtype=torch.bfloat16)]
+        inputs = [torch.empty(600, 512, device="cuda:0", dtype=torch.bfloat16).narrow(0, 8, 512)]
         graph = make_fx(lambda x: ((x @ x).sum(0), x.cos()))(*inputs)
     extra = compile_fx.create_compiler_config_extra(graph if torch.__version__ >= "2.12" else config)
     monkeypatch.setattr(GraphLowering, "save_output_code", (modules := []).append)
     with tracing(TracingContext(mode)), torch.no_grad(), scope.entered(Session(resolve())):
         hooks.briefed.append(helper := BackwardHelper(Gpus.here()))
-        helper.send(brief.finish(brief.begin(extra, {}), graph, inputs, ["cuda"]))
+        helper.send(brief.finish(brief.begin(graph, extra, {}, is_for_gpu=True), inputs))
         backward_ahead()
         compile_fx.compile_fx_backward(graph, inputs, extra)
         assert raycompile.stats().graphs_ahead == 1
@@ -73,6 +73,19 @@ def test_triton_code_is_made_from_the_gpus_facts_alone(fake_h100, backward_ahead
     theirs, ours = modules
     assert "@triton.jit" in ours
     assert theirs == ours
+
+
+@pytest.mark.any_torch
+def test_strides_that_lowering_changes_are_sent_after(backward_ahead):
+    model, x = torch.nn.Conv2d(16, 64, 3), torch.randn(2, 16, 8, 8)
+    options = {"force_layout_optimization": True}
+    loss = torch.compile(lambda x: model(x).sin().sum(), backend="raycompile", options=options)(x)
+    (helper,) = backward_ahead()
+    eventually(lambda: helper.has_ended)
+    assert loss.grad_fn.saved_tensors[-1].is_contiguous(memory_format=torch.channels_last)
+    loss.backward()
+    assert_close(model.bias.grad, model(x).cos().sum((0, 2, 3)), atol=1e-3, rtol=1e-3)
+    assert raycompile.stats().graphs_ahead == 1
 
 
 @pytest.mark.any_torch

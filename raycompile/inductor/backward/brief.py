@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,21 +26,42 @@ _CONFIGS = (config, torch._dynamo.config, torch._functorch.config, torch.compile
 
 class _Pickler(GraphPickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, FakeTensor) and value.layout == torch.strided:
+            # GraphPickler's own way is slow, and loses the size of a view's storage, which is in the key.
+            storage = value.untyped_storage()
+            view = value.storage_offset(), tuple(value.shape), value.stride()
+            return _fake, (
+                storage._cdata,
+                storage.nbytes(),
+                view,
+                value.dtype,
+                value.device,
+                value.requires_grad,
+            )
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            raise pickle.PicklingError("it has a constant on the GPU")
         if changes.is_foreign(value):
             raise pickle.PicklingError(f"{value} is not part of torch")
-        if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) and not value.is_cpu:
-            raise pickle.PicklingError("it has a constant on the GPU")
         return super().reducer_override(value)
 
 
-def _dump(value: object) -> bytes:
-    """Leaves out the nodes' module stacks, which name the user's classes."""
-    options = Options(ops_filter=None, node_metadata_key_filter=_is_for_codegen)
-    _Pickler(stream := io.BytesIO(), options).dump(value)
-    return stream.getvalue()
+@functools.cache
+def _mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+
+@functools.cache
+def _storage(_identity: int, size: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage(size, device="meta")
+
+
+def _fake(storage: int, size: int, view: Any, dtype: Any, device: Any, requires_grad: bool) -> FakeTensor:
+    meta = torch.empty(0, dtype=dtype, device="meta").set_(_storage(storage, size), *view)
+    return FakeTensor(_mode(), meta.requires_grad_(requires_grad), device)
 
 
 def _is_for_codegen(key: str) -> bool:
+    """Leaves out the nodes' module stacks, which name the user's classes."""
     return not key.endswith("_stack") and key not in ("desc", "tensor_meta")
 
 
@@ -51,10 +71,12 @@ def _options(module: Any) -> dict[str, Any]:
     return {name: it for name, it in options.items() if module is config or isinstance(it, (int, float, str))}
 
 
-def begin(extra: Any, kwargs: dict[str, Any]) -> SimpleNamespace:
+def begin(graph: Any, extra: Any, kwargs: dict[str, Any], is_for_gpu: bool) -> SimpleNamespace:
     """From the start of the forward graph's compile, during which Inductor changes some of its options."""
     names = TracingContext.get().aot_graph_name
+    has_isas = not is_for_gpu or cpu_vec_isa.valid_vec_isa_list.cache_info().currsize
     return SimpleNamespace(
+        graph=graph,
         extra=extra,
         kwargs=kwargs,
         names=names and [name.replace("forward", "backward") for name in names],
@@ -67,20 +89,24 @@ def begin(extra: Any, kwargs: dict[str, Any]) -> SimpleNamespace:
         is_deterministic=torch.are_deterministic_algorithms_enabled(),
         only_warns=torch.is_deterministic_algorithms_warn_only_enabled(),
         system=CacheBase.get_system(),
+        backend=_triton.triton_hash_with_backend() if is_for_gpu else None,
+        isas=cpu_vec_isa.valid_vec_isa_list() if has_isas else None,
     )
 
 
-def finish(brief: SimpleNamespace, graph: Any, inputs: list[Any], devices: Collection[str]) -> bytes:
-    brief.graph, brief.inputs = graph, inputs
-    brief.backend = _triton.triton_hash_with_backend() if "cuda" in devices else None
-    brief.isas = cpu_vec_isa.valid_vec_isa_list() if "cpu" in devices else None
-    return _dump(brief)
+def finish(brief: SimpleNamespace, inputs: list[Any]) -> bytes:
+    options = Options(ops_filter=None, node_metadata_key_filter=_is_for_codegen)
+    _Pickler(stream := io.BytesIO(), options).dump((brief, inputs))
+    return stream.getvalue()
 
 
-def carry_out(written: bytes) -> None:
-    """Compile it, in a process that does nothing afterwards."""
-    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    brief: Any = GraphPickler.loads(written, mode)
+def carry_out(finished: bytes) -> None:
+    """Compile it. This changes the process for good."""
+    _storage.cache_clear()
+    brief, inputs = GraphPickler.loads(finished, _mode())
+    gpus_used = [it.device.index for it in inputs if isinstance(it, torch.Tensor) and it.is_cuda]
+    if brief.extra.cudagraphs and gpus_used:  # The end of the forward graph's compile will set this.
+        brief.kwargs["boxed_forward_device_index"].set(gpus_used[0])
     conditions.set_flags(brief.flags)
     torch.set_default_dtype(brief.dtype)
     torch.set_num_threads(brief.threads)
@@ -92,7 +118,7 @@ def carry_out(written: bytes) -> None:
     )
     for isa in brief.isas or ():
         type(isa).__bool__ = lambda _: True  # Each has passed its probes.
-    context = TracingContext(mode)
+    context = TracingContext(_mode())
     context.aot_graph_name = brief.names
     context.fw_metadata = SimpleNamespace(bw_donated_idxs=brief.donated)
     with contextlib.ExitStack() as stack, tracing(context), torch.no_grad():
@@ -103,4 +129,4 @@ def carry_out(written: bytes) -> None:
             )
         stack.enter_context(brief.fallbacks.patch())
         inner = functools.partial(compile_fx.compile_fx_inner, **brief.kwargs)
-        compile_fx.compile_fx_backward(brief.graph, brief.inputs, brief.extra, inner)
+        compile_fx.compile_fx_backward(brief.graph, inputs, brief.extra, inner)

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -28,10 +28,10 @@ def is_foreign(code: object) -> bool:
     )
 
 
-def is_standard(target: Any, devices: Collection[str]) -> bool:
+def is_standard(target: Any, is_for_gpu: bool) -> bool:
     """A convolution's strides depend on cuDNN, which torch's C++ asks the GPU itself about."""
     if target is torch.ops.aten.convolution_backward.default:
-        return "cuda" not in devices
+        return not is_for_gpu
     return target is operator.getitem or getattr(target, "namespace", None) in _STANDARD
 
 

@@ -26,47 +26,53 @@ class BackwardHelper:
         env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         self._helper = Helper(f"{__package__}.serve", env)
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
         self._outbox.put(pickle.dumps(gpus))
 
         self.name: object = None
         """Inductor's key for its graph and the inputs that it may overwrite, once it has started."""
 
         self.has_ended = False
-        threading.Thread(target=self._converse, name="raycompile-backward", daemon=True).start()
+        self._writer = threading.Thread(target=self._write, name="raycompile-backward", daemon=True)
+        self._writer.start()
+        threading.Thread(target=self._read, name="raycompile-backward", daemon=True).start()
 
     def send(self, brief: bytes) -> None:
+        """It replaces any earlier one."""
         self._outbox.put(brief)
 
     def stop(self) -> None:
-        self._outbox.put(None)
         self._helper.process.kill()
 
-    def _converse(self) -> None:
-        connection = self._helper.connection
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            for message in iter(self._outbox.get, None):
+                self._helper.connection.send_bytes(message)
+
+    def _read(self) -> None:
         with contextlib.suppress(EOFError, OSError):
-            for _ in ("the GPUs", "the brief"):
-                if (message := self._outbox.get()) is None:
-                    raise EOFError
-                connection.send_bytes(message)
-            self.name = connection.recv()
             while True:
-                self._inbox.put(connection.recv_bytes())
-        self._helper.hang_up()
+                kind, content = self._helper.connection.recv()
+                if kind == "name":
+                    self.name = pickle.loads(content)
+                else:
+                    self._inbox.put((kind, content))
+        self.has_ended = True
+        self._inbox.put(None)
+        self._outbox.put(None)
+        self._writer.join()
         if self._helper.process.wait() > 0:
             log.debug("the backward graph's helper gave up: %s", tail(self._helper.output))
         self._helper.close()
-        self.has_ended = True
-        self._inbox.put(None)
 
-    def news(self) -> Iterator[Any]:
+    def news(self) -> Iterator[tuple[str, Any]]:
         """What it sends, until it ends or gets so little of a core that the driver would be faster."""
         checked_at, worked_s = time.monotonic(), self._worked_s()
         while True:
             with contextlib.suppress(queue.Empty):
                 if (message := self._inbox.get(timeout=_CHECK_S)) is None:
                     return
-                yield pickle.loads(message)
+                yield message[0], pickle.loads(message[1])
             if (passed_s := time.monotonic() - checked_at) >= _CHECK_S and self._inbox.empty():
                 checked_at, before_s, worked_s = time.monotonic(), worked_s, self._worked_s()
                 if worked_s - before_s < LEAST_SHARE * passed_s:

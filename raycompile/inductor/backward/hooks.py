@@ -52,9 +52,10 @@ class _Plan:
     """What is known so far of the graph that AOTAutograd is at."""
 
     helper: BackwardHelper | None = None
+    is_for_gpu: bool = False
     forward: Any = None
     backward: Any = None
-    outputs: list[str | None] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
     extra: Any = None
     brief: Any = None
 
@@ -97,7 +98,7 @@ def _compile_module(original: Callable[..., Any], mod: Any, *args: Any, **kwargs
         with holding(_plan, plan):
             return original(mod, *args, **kwargs)
     finally:
-        if plan is not None and plan.helper is not None:
+        if plan is not None and plan.helper is not None and plan.helper not in briefed:
             plan.helper.stop()
 
 
@@ -108,8 +109,10 @@ def _trace(original: Callable[..., Any], aot_state: Any, *args: Any, **kwargs: A
             if plan.helper is None and _is_worth_it(session, aot_state.flat_args):
                 from raycompile.inductor.backward.gpus import Gpus
 
-                is_for_gpu = any(isinstance(it, torch.Tensor) and it.is_cuda for it in aot_state.flat_args)
-                plan.helper = BackwardHelper(Gpus.here() if is_for_gpu else None)
+                plan.is_for_gpu = any(
+                    isinstance(it, torch.Tensor) and it.is_cuda for it in aot_state.flat_args
+                )
+                plan.helper = BackwardHelper(Gpus.here() if plan.is_for_gpu else None)
     return original(aot_state, *args, **kwargs)
 
 
@@ -117,7 +120,7 @@ def _partition(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     forward, backward = original(*args, **kwargs)
     if (plan := _plan.get()) and plan.helper:
         plan.forward, plan.backward = forward, backward
-        plan.outputs = [getattr(node, "name", None) for node in forward.graph.output_node().args[0]]
+        plan.outputs = [getattr(node, "name", "") for node in forward.graph.output_node().args[0]]
     return forward, backward
 
 
@@ -127,34 +130,41 @@ def _compile_forward(original: Callable[..., Any], gm: Any, *args: Any, **kwargs
     return original(gm, *args, **kwargs)
 
 
-def _lowered(original: Callable[..., Any], lowering: Any) -> Any:
-    """Lowering has chosen the strides of what the forward graph saves. Its codegen comes next."""
-    if (plan := _plan.get()) and plan.helper and plan.brief and lowering.module is plan.forward:
-        with _trying():
-            plan.helper.send(_brief(plan, lowering))
-            briefed.append(plan.helper)
-            plan.helper = None
-    return original(lowering)
-
-
-def _brief(plan: _Plan, lowering: Any) -> bytes:
+def _brief(plan: _Plan, helper: BackwardHelper, kwargs: dict[str, Any]) -> None:
+    """We guess that lowering will keep the strides of what the forward graph saves."""
     from raycompile.inductor.backward import brief, changes
 
-    inputs = []
-    outputs = dict(zip(plan.outputs, lowering.graph_outputs, strict=True))
     for node in plan.backward.graph.nodes:
-        if node.op == "placeholder":
-            inputs.append(value := node.meta["val"])
-            if isinstance(value, torch.Tensor) and node.name in outputs:
-                strides = tuple(map(int, outputs[node.name].get_layout().stride))
-                inputs[-1] = value if strides == value.stride() else value.as_strided(value.size(), strides)
-        elif node.op == "call_function" and not changes.is_standard(node.target, lowering.device_types):
+        if node.op == "call_function" and not changes.is_standard(node.target, plan.is_for_gpu):
             raise LookupError(f"it has {node.target}")
-    if any_is_symbolic(*inputs):
+    if any_is_symbolic(*(inputs := list(_inputs(plan).values()))):
         raise LookupError("its shapes depend on data")
     if (change := changes.first_change()) is not None:
         raise LookupError(f"Inductor has been given {change}")
-    return brief.finish(plan.brief, plan.backward, inputs, lowering.device_types)
+    plan.brief = brief.begin(plan.backward, plan.extra, kwargs, plan.is_for_gpu)
+    helper.send(brief.finish(plan.brief, inputs))
+    briefed.append(helper)
+
+
+def _inputs(plan: _Plan) -> dict[str, Any]:
+    return {node.name: node.meta["val"] for node in plan.backward.graph.find_nodes(op="placeholder")}
+
+
+def _lowered(original: Callable[..., Any], lowering: Any) -> Any:
+    """If the guess was wrong, the helper starts again."""
+    if (plan := _plan.get()) and plan.helper and plan.helper in briefed and lowering.module is plan.forward:
+        with _trying():
+            from raycompile.inductor.backward import brief
+
+            inputs, changed = _inputs(plan), {}
+            for name, output in zip(plan.outputs, lowering.graph_outputs, strict=True):
+                if not isinstance(value := inputs.get(name), torch.Tensor):
+                    continue
+                if (strides := tuple(map(int, output.get_layout().stride))) != value.stride():
+                    changed[name] = value.as_strided(value.size(), strides)
+            if changed:
+                plan.helper.send(brief.finish(plan.brief, list((inputs | changed).values())))
+    return original(lowering)
 
 
 def _look_up(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
@@ -164,26 +174,26 @@ def _look_up(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) 
 
 
 def _generate(original: Callable[..., Any], gm: Any, *args: Any, **kwargs: Any) -> Any:
-    if (plan := _plan.get()) and gm is plan.forward:
+    if (plan := _plan.get()) and plan.helper and gm is plan.forward:
         with _trying():
-            from raycompile.inductor.backward import brief
-
-            plan.brief = brief.begin(plan.extra, kwargs)
+            _brief(plan, plan.helper, kwargs)
     elif briefed and kwargs.get("is_backward") and (session := scope.current()) is not None:
         # The key lacks the inputs that the code may overwrite, and retain_graph=True leaves it none.
         name = session.graph_key, get_donated_idxs()
         if helper := next((helper for helper in briefed if helper.name == name), None):
             briefed.remove(helper)
-            if (graph := _take(helper, gm)) is not None:
+            if (graph := _take(helper, name, gm)) is not None:
                 counters.add("graphs_ahead")
                 return graph
     return original(gm, *args, **kwargs)
 
 
-def _take(helper: BackwardHelper, gm: Any) -> Any:
+def _take(helper: BackwardHelper, name: object, gm: Any) -> Any:
     """Its kernels are built and loaded as if codegen had run here."""
     try:
         for kind, news in activity.each_awaited("the backward graph's code", helper.news()):
+            if helper.name != name:
+                break
             if kind == "kernel":
                 AsyncCompile().triton(*news)
             elif kind == "memory":

@@ -1,4 +1,4 @@
-"""The helper's process. It takes the GPUs' facts and one brief, and builds nothing.
+"""The helper's process. It takes the GPUs' facts and a brief, and builds nothing.
 
 It sends Inductor's key for the graph, then each Triton kernel as codegen emits it, and last the graph.
 """
@@ -21,6 +21,10 @@ _ASYNC = "torch._inductor.async_compile:AsyncCompile."
 _CODECACHE = "torch._inductor.codecache:"
 
 
+class _Outdated(BaseException):
+    """A later brief has come."""
+
+
 def main(fd: int) -> None:
     with contextlib.suppress(OSError):  # If memory runs out, this process is the one to go.
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -32,10 +36,12 @@ def main(fd: int) -> None:
             gpus.stand_in()
         from raycompile.inductor.backward import brief
 
-        for hook in _hooks(connection.send):
+        for hook in _hooks(lambda kind, news: connection.send((kind, pickle.dumps(news))), inbox.empty):
             hook.prepare()()
         _warm_up()
-        brief.carry_out(inbox.get())
+        while True:
+            with contextlib.suppress(_Outdated):
+                brief.carry_out(inbox.get())
 
 
 def _listen(connection: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
@@ -56,31 +62,36 @@ def _warm_up() -> None:
     codecache.torch_key()
 
 
-def _hooks(send: Callable[[object], None]) -> list[Hook]:
+def _hooks(send: Callable[[str, object], None], is_latest: Callable[[], bool]) -> list[Hook]:
     from torch._inductor.utils import get_donated_idxs
 
     from raycompile.inductor.backward.gpus import refuse, unanswered
 
     def look_up(_original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-        send((key, get_donated_idxs()))
+        send("name", (key, get_donated_idxs()))
         return None, {"cache_state": "miss"}
 
+    def lower(original: Callable[..., Any], *args: Any) -> Any:
+        if not is_latest():
+            raise _Outdated
+        return original(*args)
+
     def build(_original: Any, _compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> None:
-        send(("kernel", (name, source)))
+        send("kernel", (name, source))
 
     def load(_original: Any, _cls: Any, key: str, path: str, *args: Any, **kwargs: Any) -> Any:
         """The graph's own module is the one with constants."""
         return SimpleNamespace(call=None, __file__=path) if "attrs" in kwargs else refuse("kernels to load")
 
     def signpost(_original: Any, category: str, name: str, parameters: object) -> None:
-        send(("memory", (category, name, parameters)))
+        send("memory", (category, name, parameters))
 
     def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         graph = original(*args, **kwargs)
         if unanswered:
             raise LookupError(f"codegen asked for {unanswered[0]}")
         graph.prepare_for_serialization()
-        send(("graph", graph))
+        send("graph", graph)
         os._exit(0)  # Inductor would save the graph without its kernels.
 
     return [
@@ -89,6 +100,7 @@ def _hooks(send: Callable[[object], None]) -> list[Hook]:
         Hook(_ASYNC + "triton", ("self", "kernel_name", "source_code"), build),
         Hook(_CODECACHE + "PyCodeCache.load_by_key_path", ("cls", "key", "path"), load),
         Hook(_CODECACHE + "FxGraphCache.load_with_key", ("key",), look_up),
+        Hook("torch._inductor.graph:GraphLowering.run_node", ("self", "n"), lower),
         Hook("torch._inductor.memory:signpost_event", ("category", "name", "parameters"), signpost),
         Hook("torch._inductor.compile_fx:fx_codegen_and_compile", (), generate),
     ]
