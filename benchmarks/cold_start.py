@@ -30,8 +30,8 @@ def cold_environment(folder):
     return env
 
 
-def first_step(workload, backend, env):
-    command = [sys.executable, "-m", "benchmarks.first_step", workload, backend]
+def first_step(workload, backend, env, module="benchmarks.first_step"):
+    command = [sys.executable, "-m", module, workload, backend]
     done = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True)
     if done.returncode != 0:
         raise click.ClickException(f"{workload} failed with {backend}:\n{done.stderr[-5000:]}")

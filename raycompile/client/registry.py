@@ -3,6 +3,8 @@
 import atexit
 import os
 import threading
+import weakref
+from typing import Any
 
 from raycompile.client.client import Client
 
@@ -14,6 +16,7 @@ class _Registry:
     def forget(self) -> None:
         self.lock = threading.Lock()
         self.clients: dict[str | None, Client] = {}
+        self.helpers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 _registry = _Registry()
@@ -27,9 +30,17 @@ def client_for(address: str | None) -> Client:
         return client
 
 
+def adopt(helper: Any) -> None:
+    """Call its ``stop`` at shutdown."""
+    with _registry.lock:
+        _registry.helpers.add(helper)
+
+
 def close_all(wait_s: float = 10.0) -> None:
     with _registry.lock:
         clients, _registry.clients = _registry.clients, {}
+        for helper in _registry.helpers:
+            helper.stop()
     for client in clients.values():
         client.close(wait_s)
 

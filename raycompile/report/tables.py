@@ -12,6 +12,7 @@ _COUNTS = {
     "cache_hits": "Served by the store",
     "deduplicated": "Joined to another process's build",
     "graph_cache_hits": "Graph entries from the store",
+    "graphs_ahead": "Backward graphs compiled ahead",
     "benchmarked_remote": "Timed by actors",
     "benchmarked_local": "Timed in the process",
     "decisions_joined": "Tuning decisions taken from others",

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from raycompile.client import registry
 from raycompile.processes import Helper, tail
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class BackwardHelper:
         self._writer = threading.Thread(target=self._write, name="raycompile-backward", daemon=True)
         self._writer.start()
         threading.Thread(target=self._read, name="raycompile-backward", daemon=True).start()
+        registry.adopt(self)
 
     def send(self, brief: bytes) -> None:
         """It replaces any earlier one."""
