@@ -129,10 +129,10 @@ def on_cluster(cluster, empty_caches):
 @pytest.fixture
 def backward_ahead(monkeypatch):
     """Any backward graph gets a helper, however small or slow. Returns a function that waits for its key."""
-    from raycompile.inductor.backward import changes, helper, hooks
+    from raycompile.inductor.backward import changes, helper, hooks, room
 
     monkeypatch.setattr(hooks, "FEWEST_NODES", 0)
-    monkeypatch.setattr(hooks, "FEWEST_CORES", 0)
+    monkeypatch.setattr(room, "FEWEST_CORES", 0)
     monkeypatch.setattr(helper, "LEAST_SHARE", 0.001)
     monkeypatch.setattr(changes, "STOCK", {*changes.STOCK, "tests"})  # Inductor keeps parts of the fake GPU.
 

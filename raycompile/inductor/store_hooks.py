@@ -26,7 +26,7 @@ _MOST_MISSES = 1000
 _missed: dict[str, tuple[Session, str]] = {}
 
 
-def _runs_collectives() -> bool:
+def runs_collectives() -> bool:
     """A rank that hit would leave the others waiting in them."""
     return bool(
         config.reorder_for_compute_comm_overlap
@@ -57,7 +57,7 @@ def _find(
     session = scope.current()
     if found[0] is not None or not local or session is None or session.store is None:
         return found
-    if _runs_collectives():
+    if runs_collectives():
         counters.add_reason("graph_runs_collectives")
         return found
     _missed.pop(key, None)

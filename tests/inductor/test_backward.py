@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import raycompile
 from raycompile.inductor import scope
-from raycompile.inductor.backward import brief, changes, hooks
+from raycompile.inductor.backward import brief, changes, hooks, room
 from raycompile.inductor.backward.gpus import Gpus
 from raycompile.inductor.backward.helper import BackwardHelper
 from raycompile.inductor.hooks import unsupported
@@ -77,14 +77,14 @@ def test_triton_code_is_made_from_the_gpus_facts_alone(fake_h100, backward_ahead
 
 @pytest.mark.any_torch
 def test_strides_that_lowering_changes_are_sent_after(backward_ahead):
-    model, x = torch.nn.Conv2d(16, 64, 3), torch.randn(2, 16, 8, 8)
-    options = {"force_layout_optimization": True}
-    loss = torch.compile(lambda x: model(x).sin().sum(), backend="raycompile", options=options)(x)
+    frozen, x = torch.nn.Conv2d(16, 64, 3).requires_grad_(False), torch.randn(2, 16, 8, 8)
+    scale, options = torch.ones(6, requires_grad=True), {"force_layout_optimization": True}
+    loss = torch.compile(lambda x: (frozen(x) * scale).sum(), backend="raycompile", options=options)(x)
     (helper,) = backward_ahead()
     eventually(lambda: helper.has_ended)
     assert loss.grad_fn.saved_tensors[-1].is_contiguous(memory_format=torch.channels_last)
     loss.backward()
-    assert_close(model.bias.grad, model(x).cos().sum((0, 2, 3)), atol=1e-3, rtol=1e-3)
+    assert_close(scale.grad, frozen(x).sum((0, 1, 2)), atol=1e-3, rtol=1e-3)
     assert raycompile.stats().graphs_ahead == 1
 
 
@@ -137,6 +137,37 @@ def test_a_users_lowering_is_not_left_out(backward_ahead, monkeypatch):
     loss.backward()
     check()
     assert calls
+
+
+def test_convolutions_and_custom_operators_stay_here():
+    aten = torch.ops.aten
+    assert changes.is_standard(aten.mm.default)
+    others = (
+        aten.convolution.default,
+        aten.convolution_backward.default,
+        torch.ops._c10d_functional.all_reduce.default,
+    )
+    assert not any(map(changes.is_standard, others))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "memory", "ranks", "expected"),
+    [
+        ("max", "max", 8, True),
+        ("max", "max", 9, False),
+        ("200000", "max", 1, False),
+        ("400000", 4e9, 1, True),
+        ("max", 3e9, 1, False),
+    ],
+)
+def test_a_helper_needs_room(tmp_path, monkeypatch, cpu, memory, ranks, expected):
+    (tmp_path / "cpu.max").write_text(f"{cpu} 100000\n")
+    (tmp_path / "memory.max").write_text(f"{memory}\n".replace(".0", ""))
+    (tmp_path / "memory.stat").write_text("anon 2000000000\nfile 900000000\nshmem 100000000\n")
+    monkeypatch.setattr(room, "CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert room.has_room() == expected
 
 
 def test_changes_to_inductor_are_found(backward_ahead, monkeypatch):

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch._inductor import lowering
 from torch._inductor.codegen import common
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.virtualized import V
 
-_IMPORTED_BY_TORCH = ("torchgen", "triton", "sympy", "filelock", "tqdm", "typing_extensions")
+_IMPORTED_BY_TORCH = ("torchgen", "triton", "sympy", "filelock", "tqdm", "dill", "typing_extensions")
 STOCK = {"torch", "raycompile", *_IMPORTED_BY_TORCH, *sys.stdlib_module_names}
 _STANDARD = ("aten", "prims")
 
@@ -28,11 +27,14 @@ def is_foreign(code: object) -> bool:
     )
 
 
-def is_standard(target: Any, is_for_gpu: bool) -> bool:
-    """A convolution's strides depend on cuDNN, which torch's C++ asks the GPU itself about."""
-    if target is torch.ops.aten.convolution_backward.default:
-        return not is_for_gpu
-    return target is operator.getitem or getattr(target, "namespace", None) in _STANDARD
+def is_standard(target: Any) -> bool:
+    """A convolution's strides depend on cuDNN or oneDNN, which torch's C++ asks behind Inductor's back.
+
+    An operator that has no lowering gets one that depends on the first graph to use it.
+    """
+    if getattr(target, "namespace", None) in _STANDARD:
+        return target in lowering.lowerings and "convolution" not in target.name()
+    return target is operator.getitem
 
 
 def first_change() -> object | None:

@@ -74,7 +74,12 @@ class BackwardHelper:
             with contextlib.suppress(queue.Empty):
                 if (message := self._inbox.get(timeout=_CHECK_S)) is None:
                     return
-                yield message[0], pickle.loads(message[1])
+                try:
+                    content = pickle.loads(message[1])
+                except Exception:
+                    log.debug("cannot read the backward graph's code", exc_info=True)
+                    return
+                yield message[0], content
             if (passed_s := time.monotonic() - checked_at) >= _CHECK_S and self._inbox.empty():
                 checked_at, before_s, worked_s = time.monotonic(), worked_s, self._worked_s()
                 if worked_s - before_s < LEAST_SHARE * passed_s:

@@ -22,16 +22,17 @@ from torch._inductor.utils import any_is_symbolic, get_donated_idxs
 
 from raycompile.inductor import scope
 from raycompile.inductor.backward.helper import BackwardHelper
+from raycompile.inductor.backward.room import has_room
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.scope import holding
 from raycompile.inductor.session import Session
-from raycompile.report import activity, launch
+from raycompile.inductor.store_hooks import runs_collectives
+from raycompile.report import activity
 from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
 
 FEWEST_NODES = 200  # A smaller graph is through before a helper has imported torch.
-FEWEST_CORES = 4  # For each rank. On fewer, the helper would hold up the builds.
 _MOST_AT_WORK = 2
 
 # These time kernels, call the user's code, or write files as codegen goes.
@@ -81,11 +82,12 @@ def _is_worth_it(session: Session, inputs: list[Any]) -> bool:
         session.settings.backward_ahead
         and not (session.is_serial or session.is_tuning_widely or is_watched or torch.version.hip)
         and config.fx_graph_cache
+        and not (torch._functorch.config.bundled_autograd_cache or runs_collectives())
         and (config.reorder_for_peak_memory or not session.settings.record)
         and config.triton.descriptive_names != "torch"
         and not any(operator.attrgetter(*_NOT_AHEAD)(config))
         and not any_is_symbolic(*inputs)
-        and len(os.sched_getaffinity(0)) >= FEWEST_CORES * launch.ranks_here()
+        and has_room()
         and sum(not helper.has_ended for helper in briefed) < _MOST_AT_WORK
     )
 
@@ -135,7 +137,7 @@ def _brief(plan: _Plan, helper: BackwardHelper, kwargs: dict[str, Any]) -> None:
     from raycompile.inductor.backward import brief, changes
 
     for node in plan.backward.graph.nodes:
-        if node.op == "call_function" and not changes.is_standard(node.target, plan.is_for_gpu):
+        if node.op == "call_function" and not changes.is_standard(node.target):
             raise LookupError(f"it has {node.target}")
     if any_is_symbolic(*(inputs := list(_inputs(plan).values()))):
         raise LookupError("its shapes depend on data")

@@ -67,13 +67,16 @@ def _hooks(send: Callable[[str, object], None], is_latest: Callable[[], bool]) -
 
     from raycompile.inductor.backward.gpus import refuse, unanswered
 
+    def check_brief() -> None:
+        if not is_latest():
+            raise _Outdated
+
     def look_up(_original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
         send("name", (key, get_donated_idxs()))
         return None, {"cache_state": "miss"}
 
     def lower(original: Callable[..., Any], *args: Any) -> Any:
-        if not is_latest():
-            raise _Outdated
+        check_brief()
         return original(*args)
 
     def build(_original: Any, _compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> None:
@@ -88,6 +91,7 @@ def _hooks(send: Callable[[str, object], None], is_latest: Callable[[], bool]) -
 
     def generate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         graph = original(*args, **kwargs)
+        check_brief()
         if unanswered:
             raise LookupError(f"codegen asked for {unanswered[0]}")
         graph.prepare_for_serialization()
