@@ -7,6 +7,7 @@ are real, and each build waits its turn on a simulated core, sleeps that long, a
 import json
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 import threading
@@ -22,12 +23,12 @@ from raycompile.jobs.protocol import Ask, Cancel, Promote
 
 
 def _simulate(cores, seconds):
-    """A build that was never recorded is passed on, and really built."""
+    """A build that was never recorded is really built, while it holds a core for the mean time."""
     send, changed, waiting = Link.send, threading.Condition(), {}
 
     def hold(link, request):
         with changed:
-            if isinstance(request, Ask) and request.job.key in seconds:
+            if isinstance(request, Ask):
                 waiting[request.ticket] = [request.priority, request.ticket, link, request]
                 changed.notify()
             elif isinstance(request, Promote) and request.ticket in waiting:
@@ -40,8 +41,10 @@ def _simulate(cores, seconds):
             with changed:
                 changed.wait_for(lambda: waiting)
                 _, _, link, ask = waiting.pop(min(waiting.values())[1])
-            time.sleep(seconds[ask.job.key])
+            time.sleep(seconds.get(ask.job.key, 0))
             send(link, ask)
+            if ask.job.key not in seconds:
+                time.sleep(statistics.mean(seconds.values()))
 
     Link.send = hold
     for _ in range(cores):
@@ -59,7 +62,8 @@ def _one_run(workload, backend):
         count(ticket, finished)
 
     accounts.built_by_cluster = record
-    _simulate(int(os.environ["SIMULATED_CORES"]), dict(seconds))
+    if cores := int(os.environ["SIMULATED_CORES"]):
+        _simulate(cores, dict(seconds))
     print(json.dumps(measure(workload, backend)))
     recording.write_text(json.dumps(seconds))
 
