@@ -34,7 +34,12 @@ def test_ray_address_is_followed(shop, cluster, monkeypatch):
 def test_a_ray_client_address_works(shop, new_cluster):
     cluster = new_cluster(1, f"--ray-client-server-port={(port := free_port())}")
     eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
-    assert answer(shop.submit(7, address=f"ray://127.0.0.1:{port}")) == 7
+    for _ in range(3):  # Ray's server for a new client sometimes dies as it forks (ray-project/ray#63202).
+        build = shop.submit(7, address=f"ray://127.0.0.1:{port}")
+        if "Starting Ray client server failed" not in str(build.exception()):
+            break
+        raycompile.shutdown()
+    assert answer(build) == 7
     assert shop.running(7).node == cluster.head.name
 
 
