@@ -25,7 +25,7 @@ from raycompile.inductor.hooks import unsupported
 from raycompile.inductor.session import Session
 from raycompile.settings import resolve
 from tests.support.checks import assert_all_built_by_actors
-from tests.support.cluster import eventually
+from tests.support.cluster import eventually, named
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
@@ -47,9 +47,7 @@ def users(function):
 
 
 def helpers():
-    children = psutil.Process().children()
-    alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in alive if "raycompile.inductor.backward.serve" in child.cmdline()]
+    return named(psutil.Process().children(), "raycompile.inductor.backward.serve")
 
 
 def test_triton_code_is_made_from_the_gpus_facts_alone(fake_h100, backward_ahead, monkeypatch):
@@ -102,12 +100,12 @@ def test_code_that_overwrites_saved_tensors_is_not_used_for_a_retained_graph(bac
 @pytest.mark.any_torch
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_lost_helper_costs_only_time(backward_ahead, monkeypatch, fault):
-    def named(helper, name):
+    def on_name(helper, name):
         vars(helper)["name"] = name
         if name is not None:
             os.kill(helpers()[0].pid, fault)
 
-    watched = property(lambda helper: vars(helper)["name"], named)
+    watched = property(lambda helper: vars(helper)["name"], on_name)
     monkeypatch.setattr(BackwardHelper, "name", watched, raising=False)
     loss, check = forward()
     assert backward_ahead()[0].name
