@@ -1,5 +1,6 @@
 """CUDA, HIP and AMD Triton builds on real actors with real compilers. Nothing is run."""
 
+import importlib
 import re
 import shutil
 from pathlib import Path
@@ -10,10 +11,13 @@ import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.codecache import CUDACodeCache, ROCmCodeCache
+from torch._inductor.codegen.common import init_backend_registration
+from torch._inductor.codegen.cutlass.utils import try_import_cutlass
 from torch._inductor.exc import CUDACompileError
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
 import raycompile
+from raycompile.inductor.backward import changes
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.gpu_libraries import cutlass_options, rocm_options
@@ -105,6 +109,15 @@ def test_cutlass_candidates_that_time_out_are_not_built_again(fake_h100, tmp_pat
     options = cutlass_options(tmp_path, monkeypatch) | options
     fake_gpu.compile_only(torch.mm, (256, 256), (256, 256), dtype=torch.float16, options=options)
     assert ([choice.name for choice in timed], raycompile.stats().timeouts) == (["mm"], 2)
+
+
+@pytest.mark.any_torch
+def test_cutlass_is_not_taken_for_a_change_to_inductor(backward_ahead, tmp_path, monkeypatch):
+    with config.patch(cutlass_options(tmp_path, monkeypatch)):
+        assert try_import_cutlass()
+    importlib.import_module("torch._inductor.codegen.cutlass.lib_extensions.gemm_operation_extensions")
+    init_backend_registration()
+    assert changes.first_change() is None
 
 
 def test_a_hip_source_is_built_for_the_drivers_gpu(tmp_path, monkeypatch):

@@ -13,7 +13,8 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.virtualized import V
 
 _IMPORTED_BY_TORCH = ("torchgen", "triton", "sympy", "filelock", "tqdm", "dill", "typing_extensions")
-STOCK = {"torch", "raycompile", *_IMPORTED_BY_TORCH, *sys.stdlib_module_names}
+_KERNEL_LIBRARIES = ("cutlass", "cutlass_library", "cutlass_cppgen", "ck4inductor", "flydsl")
+STOCK = {"torch", "raycompile", *_IMPORTED_BY_TORCH, *_KERNEL_LIBRARIES, *sys.stdlib_module_names}
 _STANDARD = ("aten", "prims")
 
 
