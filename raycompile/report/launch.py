@@ -2,6 +2,8 @@
 
 import os
 
+_RANKS_HERE = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"
+
 
 def _number(*names: str) -> int | None:
     values = (os.environ.get(name, "").strip() for name in names)
@@ -14,12 +16,12 @@ def rank() -> int:
 
 def ranks_here() -> int:
     """Those that share this process's cores. Slurm gives each of its tasks cores of its own."""
-    return _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE") or 1
+    return _number(*_RANKS_HERE) or 1
 
 
 def has_several_nodes() -> bool:
     ranks = _number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")
-    here = _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    here = _number(*_RANKS_HERE)
     if ranks is not None and here is not None:
         return ranks > here
     return (_number("SLURM_STEP_NUM_NODES") or 1) > 1

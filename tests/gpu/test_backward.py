@@ -1,14 +1,12 @@
 """A helper that sees no GPU generates the code that this process would."""
 
-import re
-
 import pytest
 import torch
 from torch._inductor.graph import GraphLowering
 from torch.testing import assert_close
 
 import raycompile
-from tests.support.checks import assert_all_built_by_actors
+from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
@@ -32,7 +30,7 @@ def test_the_backward_code_is_stocks(empty_caches, backward_ahead, monkeypatch, 
             backward_ahead()
             loss.backward()
         gradients = [weight.grad.clone() for weight in model.parameters() if weight.grad is not None]
-        return [re.sub(r"(?m)^# (AOT ID|kernel path).*", "", module) for module in modules], gradients
+        return list(map(comparable, modules)), gradients
 
     (stocks, expected), (ours, gradients) = train("inductor"), train("raycompile")
     assert raycompile.stats().graphs_ahead == 1

@@ -1,13 +1,11 @@
 """In the default mode, the generated code is stock's."""
 
-import re
-
 import pytest
 import torch
 from torch._inductor.graph import GraphLowering
 
 import raycompile
-from tests.support.checks import assert_all_built_by_actors
+from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.families import FAMILIES
 
 pytestmark = [pytest.mark.usefixtures("on_cluster"), pytest.mark.any_torch]
@@ -31,7 +29,7 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, backward_ahead, family, d
         if trains:
             backward_ahead()
             output.sum().backward()
-        return [re.sub(r"(?m)^# (AOT ID|kernel path).*", "", module) for module in modules], output
+        return list(map(comparable, modules)), output
 
     (stocks, expected), (ours, output) = code("inductor"), code("raycompile")
     assert len(ours) >= 1 + trains

@@ -1,7 +1,6 @@
 """Tuning on real actors, with real codegen and builds. The GPU and its timings are simulated."""
 
 import os
-import re
 import subprocess
 import sys
 import time
@@ -27,7 +26,7 @@ from raycompile.inductor.session import Session
 from raycompile.settings import resolve
 from raycompile.store.store import Store
 from tests.support import fake_gpu, kernels
-from tests.support.checks import assert_all_built_by_actors
+from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.cluster import eventually
 from tests.support.fake_gpu import compile_only, tune_only
 from tests.support.fake_timing import BEST, Stopwatch
@@ -259,7 +258,7 @@ def test_a_later_layer_reuses_the_candidates_and_gets_stocks_code(stopwatch, emp
         shapes = [(64, 64)] * 4 + [(64,)]
         with mock.patch.object(TritonTemplateKernel, "render", autospec=True, side_effect=render) as spy:
             _, (code,) = run_and_get_code(compile_only, layers, *shapes, dtype=torch.float16, options=options)
-        return re.sub(r"(?m)^# (AOT ID|kernel path).*", "", code), spy.call_count
+        return comparable(code), spy.call_count
 
     render = TritonTemplateKernel.render
     (reused, renders), (plain, plain_renders) = compile_it(True), compile_it(False)
