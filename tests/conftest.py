@@ -121,23 +121,37 @@ def empty_caches(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def new_machine(empty_caches):
+    """Returns a function that leaves only the store warm."""
+    from torch._dynamo.utils import counters as torch_counters
+
+    def start():
+        raycompile.shutdown()
+        empty_caches(on_the_cluster_too=False)
+        torch_counters.clear()
+
+    return start
+
+
+@pytest.fixture
 def on_cluster(cluster, empty_caches):
     """Compiles go to the shared cluster, and anything that it does not do is an error."""
     raycompile.configure(address=cluster.address, fallback=False, worker_wait_s=120)
 
 
 @pytest.fixture
-def backward_ahead(monkeypatch):
+def backward_ahead(monkeypatch, caplog):
     """Any backward graph gets a helper, however small or slow. Returns a function that waits for its key."""
     from raycompile.inductor.backward import changes, helper, hooks, room
 
+    caplog.set_level(logging.DEBUG, hooks.__package__)
     monkeypatch.setattr(hooks, "FEWEST_NODES", 0)
     monkeypatch.setattr(room, "FEWEST_CORES", 0)
     monkeypatch.setattr(helper, "LEAST_SHARE", 0.001)
     monkeypatch.setattr(changes, "STOCK", {*changes.STOCK, "tests"})  # Inductor keeps parts of the fake GPU.
 
     def started():
-        eventually(lambda: all(it.name or it.has_ended for it in hooks.briefed))
+        eventually(lambda: all(it.key or it.has_ended for it in hooks.briefed))
         return list(hooks.briefed)
 
     yield started

@@ -24,7 +24,7 @@ def _install() -> str | None:
     if sys.platform != "linux":
         return "raycompile supports only Linux"
     modules = ["graph_hooks", "cpp_hooks", "cpu", "gpu_library_hooks", "memory_hooks", "store_hooks"]
-    modules += ["backward.hooks"]
+    modules += ["donation", "backward.hooks"]
     if has_triton_package():
         modules += ["triton_hooks", "template_hooks", "fusion_hooks", "ahead_hooks", "search_hooks"]
         modules += ["repeat_hooks", "rehearsal", "triton_setup"]

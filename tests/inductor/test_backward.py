@@ -90,7 +90,7 @@ def test_strides_that_lowering_changes_are_sent_after(backward_ahead):
 def test_code_that_overwrites_saved_tensors_is_not_used_for_a_retained_graph(backward_ahead):
     loss, check = forward()
     (helper,) = backward_ahead()
-    assert helper.name[1], "the helper was to be given a buffer"
+    assert helper.key
     loss.backward(retain_graph=True)
     loss.backward(retain_graph=True)
     check(times=2)
@@ -100,15 +100,15 @@ def test_code_that_overwrites_saved_tensors_is_not_used_for_a_retained_graph(bac
 @pytest.mark.any_torch
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_lost_helper_costs_only_time(backward_ahead, monkeypatch, fault):
-    def on_name(helper, name):
-        vars(helper)["name"] = name
-        if name is not None:
+    def on_key(helper, key):
+        vars(helper)["key"] = key
+        if key is not None:
             os.kill(helpers()[0].pid, fault)
 
-    watched = property(lambda helper: vars(helper)["name"], on_name)
-    monkeypatch.setattr(BackwardHelper, "name", watched, raising=False)
+    watched = property(lambda helper: vars(helper)["key"], on_key)
+    monkeypatch.setattr(BackwardHelper, "key", watched, raising=False)
     loss, check = forward()
-    assert backward_ahead()[0].name
+    assert backward_ahead()[0].key
     loss.backward()
     check()
     assert raycompile.stats().graphs_ahead == 0

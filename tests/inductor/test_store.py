@@ -22,18 +22,6 @@ from tests.support.fake_gpu import compile_only, tune_only
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
 
-@pytest.fixture
-def new_machine(empty_caches):
-    """Returns a function that leaves only the store warm."""
-
-    def start():
-        raycompile.shutdown()
-        empty_caches(on_the_cluster_too=False)
-        torch_counters.clear()
-
-    return start
-
-
 def run(options=None):
     x = torch.randn(100)
     assert_close(

@@ -30,8 +30,8 @@ class BackwardHelper:
         self._inbox: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
         self._outbox.put(pickle.dumps(gpus))
 
-        self.name: object = None
-        """Inductor's key for its graph and the inputs that it may overwrite, once it has started."""
+        self.key: str | None = None
+        """Inductor's key for its graph, once it has started."""
 
         self.has_ended = False
         self._writer = threading.Thread(target=self._write, name="raycompile-backward", daemon=True)
@@ -55,8 +55,8 @@ class BackwardHelper:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 kind, content = self._helper.connection.recv()
-                if kind == "name":
-                    self.name = pickle.loads(content)
+                if kind == "key":
+                    self.key = pickle.loads(content)
                 else:
                     self._inbox.put((kind, content))
         self.has_ended = True

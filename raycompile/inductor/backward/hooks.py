@@ -18,7 +18,7 @@ from torch._inductor import config, memory
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.output_code import CompiledFxGraphConstantsWithGm
-from torch._inductor.utils import any_is_symbolic, get_donated_idxs
+from torch._inductor.utils import any_is_symbolic
 
 from raycompile.inductor import scope
 from raycompile.inductor.backward.helper import BackwardHelper
@@ -180,21 +180,22 @@ def _generate(original: Callable[..., Any], gm: Any, *args: Any, **kwargs: Any) 
         with _trying():
             _brief(plan, plan.helper, kwargs)
     elif briefed and kwargs.get("is_backward") and (session := scope.current()) is not None:
-        # The key lacks the inputs that the code may overwrite, and retain_graph=True leaves it none.
-        name = session.graph_key, get_donated_idxs()
-        if helper := next((helper for helper in briefed if helper.name == name), None):
-            briefed.remove(helper)
-            if (graph := _take(helper, name, gm)) is not None:
-                counters.add("graphs_ahead")
-                return graph
+        graph = _take(session.graph_key, gm)
+        if graph is not None:
+            counters.add("graphs_ahead")
+            return graph
     return original(gm, *args, **kwargs)
 
 
-def _take(helper: BackwardHelper, name: object, gm: Any) -> Any:
-    """Its kernels are built and loaded as if codegen had run here."""
+def _take(key: str, gm: Any) -> Any:
+    """The graph from a helper, if one has it. Its kernels are built and loaded as if codegen had run here."""
+    if (helper := next((helper for helper in briefed if helper.key == key), None)) is None:
+        log.debug("no helper has started on the backward graph %s", key)
+        return None
+    briefed.remove(helper)
     try:
         for kind, news in activity.each_awaited("the backward graph's code", helper.news()):
-            if helper.name != name:
+            if helper.key != key:
                 break
             if kind == "kernel":
                 AsyncCompile().triton(*news)

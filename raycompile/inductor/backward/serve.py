@@ -63,8 +63,7 @@ def _warm_up() -> None:
 
 
 def _hooks(send: Callable[[str, object], None], is_latest: Callable[[], bool]) -> list[Hook]:
-    from torch._inductor.utils import get_donated_idxs
-
+    from raycompile.inductor import donation
     from raycompile.inductor.backward.gpus import refuse, unanswered
 
     def check_brief() -> None:
@@ -72,7 +71,7 @@ def _hooks(send: Callable[[str, object], None], is_latest: Callable[[], bool]) -
             raise _Outdated
 
     def look_up(_original: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-        send("name", (key, get_donated_idxs()))
+        send("key", key)
         return None, {"cache_state": "miss"}
 
     def lower(original: Callable[..., Any], *args: Any) -> Any:
@@ -99,6 +98,7 @@ def _hooks(send: Callable[[str, object], None], is_latest: Callable[[], bool]) -
         os._exit(0)  # Inductor would save the graph without its kernels.
 
     return [
+        donation.HELPERS_HOOK,
         Hook(_ASYNC + "wakeup", (), lambda *_: None),
         Hook(_ASYNC + "use_process_pool", (), lambda *_: True),
         Hook(_ASYNC + "triton", ("self", "kernel_name", "source_code"), build),
