@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ from raycompile.inductor.session import Session
 from raycompile.report import activity
 
 log = logging.getLogger(__name__)
+
+
+def uses_gpu(inputs: Iterable[object]) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs)
 
 
 def warm(session: Session, is_for_gpu: bool) -> None:
@@ -64,7 +68,7 @@ def _compile_graph(
 def _generate(original: Callable[..., Any], gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """No cache has this graph."""
     if (session := scope.current()) is not None:
-        warm(session, any(isinstance(value, torch.Tensor) and value.is_cuda for value in example_inputs))
+        warm(session, uses_gpu(example_inputs))
     return original(gm, example_inputs, *args, **kwargs)
 
 

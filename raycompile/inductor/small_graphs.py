@@ -8,6 +8,7 @@ import torch
 from torch.utils._triton import has_triton_package
 
 from raycompile.client import registry
+from raycompile.inductor.graph_hooks import uses_gpu
 from raycompile.inductor.session import Session
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ def _is_small(graph: Any, inputs: Sequence[Any]) -> bool:
     return (
         len(nodes) <= _MOST_NODES
         and not any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in nodes)
-        and any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs)
+        and uses_gpu(inputs)
     )
 
 

@@ -23,6 +23,7 @@ from torch._inductor.utils import any_is_symbolic
 from raycompile.inductor import scope
 from raycompile.inductor.backward.helper import BackwardHelper
 from raycompile.inductor.backward.room import has_room
+from raycompile.inductor.graph_hooks import uses_gpu
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.scope import holding
 from raycompile.inductor.session import Session
@@ -111,9 +112,7 @@ def _trace(original: Callable[..., Any], aot_state: Any, *args: Any, **kwargs: A
             if plan.helper is None and _is_worth_it(session, aot_state.flat_args):
                 from raycompile.inductor.backward.gpus import Gpus
 
-                plan.is_for_gpu = any(
-                    isinstance(it, torch.Tensor) and it.is_cuda for it in aot_state.flat_args
-                )
+                plan.is_for_gpu = uses_gpu(aot_state.flat_args)
                 plan.helper = BackwardHelper(Gpus.here() if plan.is_for_gpu else None)
     return original(aot_state, *args, **kwargs)
 
