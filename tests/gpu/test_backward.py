@@ -1,4 +1,4 @@
-"""A helper that sees no GPU generates the code that this process would."""
+"""Backward graphs that another process compiled."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import raycompile
 from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.families import FAMILIES
+from tests.support.kernels import saves_a_product
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
@@ -37,3 +38,18 @@ def test_the_backward_code_is_stocks(empty_caches, backward_ahead, monkeypatch, 
     assert ours == stocks
     assert_close(gradients, expected, atol=2e-2, rtol=2e-2)
     assert_all_built_by_actors()
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_stored_graph_can_be_retained(new_machine, mode):
+    x = torch.randn(8, 8, device="cuda", requires_grad=True)
+    expected = torch.autograd.grad(saves_a_product(x).sum(), x)
+    torch.compile(saves_a_product, backend="raycompile", mode=mode)(x).sum().backward()
+    new_machine()
+    compiled = torch.compile(saves_a_product, backend="raycompile", mode=mode)
+    for retains in ([False], [False], [False], [True, False]):
+        torch.compiler.cudagraph_mark_step_begin()
+        loss = compiled(x).sum()
+        for retain in retains:
+            assert_close(torch.autograd.grad(loss, x, retain_graph=retain), expected, atol=1e-3, rtol=1e-3)
+    assert raycompile.stats().graph_cache_hits == 3

@@ -26,12 +26,9 @@ from raycompile.inductor.session import Session
 from raycompile.settings import resolve
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.cluster import eventually, named
+from tests.support.kernels import saves_a_product
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
-
-
-def saves_a_product(x):
-    return (x @ x).sin()
 
 
 def forward(**how):

@@ -7,12 +7,9 @@ from torch.testing import assert_close
 
 import raycompile
 from tests.support.checks import assert_all_built_by_actors
+from tests.support.kernels import saves_a_product
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
-
-
-def saves_a_product(x):
-    return (x @ x).sin()
 
 
 @pytest.mark.parametrize("autograd_cache", [True, False])

@@ -16,6 +16,11 @@ def matmul_relu(a, b):
     return torch.relu(a @ b)
 
 
+def saves_a_product(x):
+    """Its backward graph overwrites the product."""
+    return (x @ x).sin()
+
+
 def with_graph_break(x):
     y = torch.tanh(x) + 1
     torch._dynamo.graph_break()
