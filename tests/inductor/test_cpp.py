@@ -4,10 +4,12 @@ import collections
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 from torch._inductor import config, cpu_vec_isa, select_algorithm
 from torch._inductor.codecache import CppPythonBindingsCodeCache
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -182,6 +184,25 @@ def test_a_library_that_does_not_load_is_rebuilt_here_and_in_the_store(
         assert (stats.cache_hits, stats.compiled_remote, stats.compiled_local) == (1, built, 0)
     (warning,) = warnings_given()
     assert "cut short" in warning
+
+
+@pytest.mark.any_torch
+def test_a_library_that_another_rank_is_repairing_is_waited_for(empty_caches, warnings_given):
+    first = empty_caches()
+    assert list(load_together([8])) == [8]
+    (whole,) = first.glob("*/*.main.so")
+    library = empty_caches(on_the_cluster_too=False) / whole.relative_to(first)
+    library.parent.mkdir()
+    library.write_bytes(cut := whole.read_bytes()[:5000])
+
+    with ThreadPoolExecutor() as threads, FileLock(f"{library}.repair"):
+        loading = threads.submit(list, load_together([8]))
+        eventually(warnings_given)
+        assert not wait([loading], timeout=1).done
+        assert library.read_bytes() == cut
+        library.write_bytes(whole.read_bytes())
+    assert loading.result() == [8]
+    assert (raycompile.stats().compiled_remote, raycompile.stats().compiled_local) == (0, 0)
 
 
 def test_cpp_wrapper():
