@@ -15,6 +15,7 @@ from tests.support.shop import HANG, SEGFAULT
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
 
+@pytest.mark.any_torch
 def test_a_crash_in_the_late_backward_names_the_kernel(tmp_path):
     compiler = tmp_path / "g++"
     compiler.write_text(f'#!/bin/sh\nif grep -qs "cos(" source*.cpp; then {SEGFAULT}; fi\nexec g++ "$@"\n')

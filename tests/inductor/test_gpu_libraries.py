@@ -84,19 +84,15 @@ def test_cutlass_candidates_are_built_by_actors_as_many_as_inductor_is_told_to_t
         """Linking the winner would need a GPU's driver."""
 
     folder = empty_caches()
+    options = {"max_autotune_gemm_backends": "CUTLASS,ATEN", "cutlass.cutlass_max_profiling_configs": 1}
+    options = cutlass_options(tmp_path, monkeypatch) | options
     with (
         mock.patch.object(AlgorithmSelectorCache, "benchmark_in_current_process", side_effect=Timed),
         pytest.raises(Timed),
     ):
-        fake_gpu.compile_only(
-            torch.mm,
-            (256, 256),
-            (256, 256),
-            dtype=torch.float16,
-            options=cutlass_options(tmp_path, monkeypatch),
-        )
-    assert [cuda_targets(path) for path in folder.glob("*/*.o")] == [{b"sm_90a"}] * 2
-    assert (raycompile.stats().compiled_remote, raycompile.stats().compiled_local) == (2, 0)
+        fake_gpu.compile_only(torch.mm, (256, 256), (256, 256), dtype=torch.float16, options=options)
+    assert [cuda_targets(path) for path in folder.glob("*/*.o")] == [{b"sm_90a"}]
+    assert (raycompile.stats().compiled_remote, raycompile.stats().compiled_local) == (1, 0)
 
 
 @pytest.mark.any_torch
