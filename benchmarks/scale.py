@@ -82,8 +82,9 @@ def main(recording, ranks, workers):
         ray.init(cluster.address, logging_level="ERROR")
         click.echo(f"Simulated. Builds take {statistics.mean(times):.2f} s on average.\n")
         click.echo(
-            "| Ranks | Workers | Asks | Builds | Seconds | Busy | CPU an ask, µs | Growth, MB |\n"
-            + "|---" * 8
+            "| Ranks | Workers | Asks | Builds | Seconds | Busy | CPU an ask, µs | Growth, MB "
+            + "| Longest poll, s |\n"
+            + "|---" * 9
             + "|"
         )
         for count in ranks:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import traceback
 from collections import Counter
@@ -46,6 +47,9 @@ _POLL_S = 1.0
 _CLIENT_SILENT_S = 15.0
 _UNUSED_S = 600.0
 
+# At Python's default of 700, the collector takes a fifth of a busy coordinator's time.
+_OBJECTS_A_COLLECTION = 50_000
+
 ON_THE_HEAD = {
     "num_cpus": 0,
     "resources": {"node:__internal_head__": 0.001},
@@ -73,6 +77,8 @@ class _Member:
 
 class Coordinator:
     def __init__(self) -> None:
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
         self._clock = AwakeClock()
         self._members: dict[str, _Member] = {}
         self._queue = Queue(self._notify)

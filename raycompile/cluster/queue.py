@@ -277,13 +277,15 @@ class Queue:
         lane = self._turns[chosen.priority][client][need]
         idle = sum(len(workers) for site, workers in self._idle.items() if self._fits(site, need))
         rivals = len(self._turns[chosen.priority])
-        share = min(
-            len(lane) * rivals / min(idle, rivals * (client.max_workers - client.running)),
-            (len(lane) + client.running_jobs)
-            * rivals
-            / min(self.workers_for(need), rivals * client.max_workers),
-            most,
-        )
+        workers = min(self.workers_for(need), rivals * client.max_workers)
+        if first.job.batch:
+            even = (len(lane) + client.running_jobs) * rivals / workers
+        else:
+            # These are built one after another, so the last batches are smaller and end sooner. With still
+            # smaller ones, the calls would leave the coordinator no time to take in more jobs.
+            even = max(len(lane) * rivals / (2 * workers), most / 2)
+        free = min(idle, rivals * (client.max_workers - client.running))
+        share = min(len(lane) * rivals / free, even, most)
         near = dict.fromkeys(waiter.entry for waiter in itertools.islice(lane, 4 * MAX_BATCH))
         alike = [
             it for it in near if it.job.batch == first.job.batch and not it.goes_alone and it is not first

@@ -104,10 +104,11 @@ def test_the_jobs_of_a_batch_that_fails_go_alone(bench, verdict):
 def test_a_large_fleet_gets_several_jobs_a_call_each_with_its_own_outcome(bench):
     for worker in range(300):
         bench.queue.add_worker(worker, POOL, "node")
-    for number in range(2000):
+    for number in range(1500):
         bench.ask("a", f"job{number}", max_workers=300)
     first, *others = bench.queue.assign()
-    assert [len(assignment.jobs) for assignment in (first, *others)] == [3] * 300
+    # Batches shrink as the queue does, but not to single jobs.
+    assert [len(assignment.jobs) for assignment in (first, *others)] == [3] * 100 + [2] * 200
     verdicts = [Verdict.BUILT, Verdict.REJECTED, Verdict.BUILT]
     bench.queue.finish(first.worker, [Outcome(verdict, "host") for verdict in verdicts], "files")
     ends = [(notice.ticket, notice.archive, notice.position) for notice in bench.finished]
