@@ -269,7 +269,7 @@ class Queue:
                     yield waiter
 
     def _batched_with(self, chosen: _Waiter) -> list[_Entry]:
-        """When jobs outnumber free workers, each worker takes an even share of all that is left to do."""
+        """When jobs outnumber free workers, several share a run of the compiler or a call through Ray."""
         first, need, client = chosen.entry, chosen.need, chosen.client
         most = MAX_BATCH if first.job.batch else min(MAX_BATCH, len(self._sites) // _WORKERS_A_JOB)
         if most < 2 or first.goes_alone:
