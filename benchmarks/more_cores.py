@@ -73,7 +73,8 @@ def _one_run(workload, backend):
 @click.option(
     "--cores", "sizes", multiple=True, type=click.IntRange(1), default=(16, 64, 256), show_default=True
 )
-def main(workload, sizes):
+@click.option("--log", type=click.File("a"), help="Append every run here, as a line of JSON.")
+def main(workload, sizes, log):
     click.echo("| Simulated cores | Seconds | Builds simulated | Builds made |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         (recording := Path(folder, "times.json")).write_text("{}")
@@ -87,6 +88,11 @@ def main(workload, sizes):
                 shutil.rmtree(shelf)
             counts = run["stats"]["cache_hits"], run["stats"]["compiled_remote"]
             click.echo(f"| {cores or 'none'} | {run['seconds']:.1f} | {counts[0]} | {counts[1]} |")
+            if log:
+                print(json.dumps({"workload": workload, "cores": cores, **run}), file=log, flush=True)
+            if not cores:
+                total = sum(json.loads(recording.read_text()).values())
+    click.echo(f"\nThe real cold start's builds took {total:.0f} s in all.")
 
 
 if __name__ == "__main__":
