@@ -15,6 +15,8 @@ from raycompile.jobs.stored import StoreSpec
 OPTION_PREFIX = "raycompile."
 _ENV_PREFIX = "RAYCOMPILE_"
 _WAIT_WITHOUT_FALLBACK_S = 600.0
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,9 @@ def suggestion(given: str, valid: Iterable[str]) -> str:
 
 def _flag(value: object) -> bool:
     word = str(value).strip().lower()
-    if word in ("1", "true", "yes", "on"):
+    if word in _ON:
         return True
-    if word in ("0", "false", "no", "off"):
+    if word in _OFF:
         return False
     raise ValueError("It must be on or off (or true, false, 1, 0).")
 
@@ -146,7 +148,9 @@ def _size(value: object) -> float:
 
 def _location(value: object) -> str:
     """A ``~`` is left for the head node to expand."""
-    location = str(value).strip().removeprefix("file://")
+    if (given := str(value).strip()).lower() in _ON + _OFF:
+        raise ValueError("It must be a folder or a URL. To turn the store on or off, set store_mode.")
+    location = given.removeprefix("file://")
     return location if "://" in location or location.startswith("~") else os.path.abspath(location)
 
 
@@ -175,9 +179,7 @@ def _one_of(*words: str) -> Callable[[object], str]:
     return parse
 
 
-_STORE_FLAGS = dict.fromkeys(("0", "false", "no"), "off") | dict.fromkeys(
-    ("1", "true", "yes", "on"), "readwrite"
-)
+_STORE_FLAGS = dict.fromkeys(_OFF, "off") | dict.fromkeys(_ON, "readwrite")
 
 
 def _store_mode(value: object) -> str:

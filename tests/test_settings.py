@@ -32,6 +32,7 @@ def test_options_beat_configure_which_beats_the_environment(monkeypatch):
         ("store_mode", "Read-Only", "readonly"),
         ("store_mode", "1", "readwrite"),
         ("store_max_gb", "5 GB", 5),
+        ("store", "./off", os.path.abspath("off")),
         ("progress", "no", False),
         ("record", " ~/runs ", os.path.expanduser("~/runs")),
         ("record", "False", ""),
@@ -53,6 +54,7 @@ def test_values_work_as_people_type_them(monkeypatch, name, typed, value):
         ("max_workers", "1.5"),
         ("max_workers", "inf"),
         ("record", "s3://bucket/runs"),
+        ("store", "Off"),
     ],
 )
 def test_a_bad_value_names_its_variable(monkeypatch, name, typed):
