@@ -30,6 +30,7 @@ class Recorder:
         self._file = Path()
         self._events: list[dict[str, object]] = []
         self._began = 0.0
+        self._has_failed = False
         self._counts_before: Counter[str] = Counter()
 
     @property
@@ -54,7 +55,7 @@ class Recorder:
                 "rank": launch.rank(),
                 "began": time.time(),
             }
-            self._events = [heading] if folder else []
+            self._events, self._has_failed = [heading] if folder else [], False
 
     def add(self, kind: str, name: str, seconds: float = 0.0, **details: object) -> None:
         """Something that has just ended."""
@@ -66,7 +67,7 @@ class Recorder:
     def flush(self) -> None:
         with self._lock:
             events, self._events = self._events, []
-            if not events:
+            if not events or self._has_failed:  # Lines after a gap would spoil those before it.
                 return
             events.append({"kind": "counts", "counts": counters.tally() - self._counts_before})
             try:
@@ -74,6 +75,7 @@ class Recorder:
                 with self._file.open("a", encoding="utf-8") as file:
                     file.write("".join(json.dumps(event) + "\n" for event in events))
             except OSError as error:
+                self._has_failed = True
                 counters.warn_once("cannot_record", f"going on without recording: {error}")
 
 

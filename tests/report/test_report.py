@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from raycompile.cli import main
+from raycompile.report.recorder import recorder
 
 RECORDING = Path(__file__).with_name("format1.raycompile.jsonl")
 
@@ -103,3 +104,14 @@ def test_it_says_how_to_record_and_never_writes_over_a_recording(tmp_path):
     copy = Path(shutil.copy(RECORDING, tmp_path))
     assert report(copy, "--html", copy).exit_code == 1
     assert copy.read_text() == RECORDING.read_text()
+
+
+def test_a_recording_whose_first_write_failed_is_not_begun_in_the_middle(tmp_path, warnings_given):
+    (folder := tmp_path / "runs").touch()
+    recorder.use(str(folder))
+    recorder.flush()
+    folder.unlink()
+    recorder.add("wait", "builds", 1.0)
+    recorder.flush()
+    assert ["without recording" in warning for warning in warnings_given()] == [True]
+    assert not folder.exists()
