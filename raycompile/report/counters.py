@@ -15,7 +15,7 @@ FALLBACK = "fallback:"
 """In a tally, this comes before a reason."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     """What was done for this process. A job is one Triton kernel in one config, or one C++ kernel."""
 
@@ -44,7 +44,7 @@ class Stats:
     """Tuning decisions whose result was taken from another process, or from an earlier compile."""
 
     graph_cache_hits: int = 0
-    """Whole graphs served by the cluster's store."""
+    """Graph entries served by the cluster's store. A training graph has three."""
 
     graphs_ahead: int = 0
     """Backward graphs whose code a second process generated."""
@@ -53,7 +53,7 @@ class Stats:
     """Times that a job was sent again, after its worker or the cluster failed."""
 
     timeouts: int = 0
-    """Builds stopped at ``compile_timeout_s``."""
+    """Builds and timings stopped at their limit."""
 
     fallback_reasons: dict[str, int] = field(default_factory=dict)
     """How often each reason kept work off the cluster."""
