@@ -1,5 +1,8 @@
 """`torch.compile` on the CPU, where kernels are C++ and really run."""
 
+import contextlib
+import gc
+
 import pytest
 import torch
 from torch._inductor import config
@@ -29,6 +32,22 @@ def test_graph_breaks_and_a_recompile_to_dynamic_shapes():
     for x in (torch.randn(8, 100), torch.randn(16, 300), torch.randn(24, 500)):
         assert_close(compiled(x), kernels.with_graph_break(x))
     assert_all_built_by_actors(4)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_collector_runs_less_only_during_a_compile(fails):
+    before, during = gc.get_threshold(), []
+
+    def look(graph):
+        during.append(gc.get_threshold())
+        if fails:
+            raise ArithmeticError
+
+    model = torch.compile(kernels.mlp(), backend="raycompile", options={"post_grad_custom_post_pass": look})
+    with pytest.raises(Exception, match="ArithmeticError") if fails else contextlib.nullcontext():
+        model(torch.randn(32, 64)).sum().backward()
+    assert [young > before[0] for young, _, _ in during] == [True] * (1 if fails else 2)
+    assert gc.get_threshold() == before
 
 
 def test_inductors_options_take_effect():

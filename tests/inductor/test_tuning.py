@@ -22,7 +22,9 @@ import raycompile
 from raycompile.cluster.tuners import MARK
 from raycompile.inductor import bench, graph_hooks, rehearsal, scope
 from raycompile.inductor.bench import Bench
+from raycompile.inductor.search import Lookahead, neighbours, revive
 from raycompile.inductor.session import Session
+from raycompile.jobs.protocol import Priority
 from raycompile.settings import resolve
 from raycompile.store.store import Store
 from tests.support import fake_gpu, kernels
@@ -85,6 +87,24 @@ def test_all_candidates_are_timed_on_the_askers_gpu_which_is_then_given_back(
     assert_all_built_by_actors(4)
 
 
+@pytest.mark.parametrize(
+    ("function", "shapes", "template"),
+    [
+        (lambda a, b: a @ b, [(4, 64, 64), (4, 64, 64)], "triton_bmm"),
+        (lambda x, w: torch.conv2d(x, w, padding=1), [(2, 16, 16, 16), (16, 16, 3, 3)], "triton_convolution"),
+    ],
+    ids=["bmm", "convolution"],
+)
+def test_other_templates_are_timed_by_the_actor_too(stopwatch, function, shapes, template):
+    compile_only(function, *shapes, dtype=torch.float16, options=fake_gpu.FEW_CANDIDATES)
+    aten, *templates = sorted(timing.kernel for timing in stopwatch.timings())
+    assert aten == "aten"
+    assert templates
+    assert all(name.startswith(template) for name in templates)
+    assert (raycompile.stats().benchmarked_local, raycompile.stats().fallback_reasons) == (0, {})
+    assert_all_built_by_actors(len(templates))
+
+
 def test_a_decision_is_made_once_whatever_the_gpus_index(stopwatch, empty_caches):
     tune_only({})
     empty_caches(on_the_cluster_too=False)
@@ -94,6 +114,15 @@ def test_a_decision_is_made_once_whatever_the_gpus_index(stopwatch, empty_caches
     empty_caches(on_the_cluster_too=False)
     tune_only({"autotune_local_cache": False, "fx_graph_cache": False})
     assert (len(stopwatch.timings()), raycompile.stats().decisions_joined) == (8, 0)
+
+
+def test_a_prologue_fusion_is_timed_by_the_actor(stopwatch, loaded):
+    options = {**fake_gpu.FEW_CANDIDATES, "benchmark_epilogue_fusion": True}
+    compile_only(lambda a, b: (a + 1) @ b, (64, 64), (64, 64), options=options)
+    assert [kernel.fn.__name__.split("_")[1] for kernel in loaded] == ["tem"]
+    assert any(timing.kernel == "triton_" and "XBLOCK" not in timing.config for timing in stopwatch.timings())
+    assert raycompile.stats().benchmarked_local == 0
+    assert_all_built_by_actors(5)
 
 
 def test_fusions_are_timed_by_the_actor(stopwatch, loaded):
@@ -181,6 +210,22 @@ def test_kernels_are_searched_ahead_and_loaded_with_their_winner(stopwatch, load
         kernel.run(stream=0)
     stats = raycompile.stats()
     assert (stats.benchmarked_remote, stats.benchmarked_local, built_here) == (timed, 0, [])
+
+
+def test_builds_ahead_are_dropped_when_the_search_turns_away(loaded):
+    compile_only(kernels.pointwise, (4096,))
+    kernel, session = loaded[0], Session(resolve({"max_workers": 1}))
+    ahead = Lookahead(session, kernel, lambda: Priority.SPECULATIVE)
+
+    def move_to(block, warps):
+        config = revive(f'[{{"XBLOCK": {block}}}, {warps}, 1]', kernel.launchers[0].config)
+        ahead.move_to(config)
+        return [ahead.candidate(it, Priority.SPECULATIVE).build for it in neighbours(kernel, config)]
+
+    left, wanted = move_to(2048, 16), move_to(16, 1)
+    for build in wanted:
+        build.result(120)
+    assert any(build.cancelled() for build in left)
 
 
 def test_the_search_has_the_halved_reduction_block_that_stock_adds(stopwatch):
