@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from raycompile.inductor.template_hooks import Contest
 
 _STORE_S = 10.0
+_MARK_S = 2.0
 
 SERIAL = "compile_threads_is_1"
 _WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
@@ -125,9 +126,15 @@ class Session:
             self._seen = registry.client_for(self.settings.address).call(self._sketch)
 
     def remember(self) -> None:
-        if (sketch := self._sketch) is not None:
-            client = registry.client_for(self.settings.address)
-            self.unless_seen(lambda: client.call(Keep(sketch.store, sketch.name, b"seen", replace=False)))
+        if self._sketch is None or self._seen is None:
+            return
+        client = registry.client_for(self.settings.address)
+        mark = Keep(self._sketch.store, self._sketch.name, b"seen", replace=False)
+        if self._seen.done() and not self._seen.exception() and not self._seen.result():
+            # The sidecar is answering. An exit right after the compile would drop a mark that is on its way.
+            concurrent.futures.wait([client.call(mark)], _MARK_S)
+        else:
+            self.unless_seen(lambda: client.call(mark))
 
     def unless_seen(self, prepare: Callable[[], object]) -> None:
         """``prepare`` may be called on the client's thread, so it must not wait."""

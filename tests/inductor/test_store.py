@@ -1,6 +1,8 @@
 """Whole graphs from the store."""
 
 import platform
+import time
+from multiprocessing.connection import Connection
 from subprocess import check_call
 from unittest import mock
 
@@ -50,6 +52,12 @@ def test_a_frame_that_the_store_has_seen_starts_no_worker_and_no_header(new_mach
     warmed = []
     warm = Client.warm
     monkeypatch.setattr(Client, "warm", lambda client, wish: warmed.append(wish) or warm(client, wish))
+
+    def send_the_mark_late(connection, batch, send=Connection.send):
+        time.sleep(0.2 if "value=b'seen'" in repr(batch) else 0)
+        send(connection, batch)
+
+    monkeypatch.setattr(Connection, "send", send_the_mark_late)
     run()
     assert warmed[0].header is not None
     new_machine()
