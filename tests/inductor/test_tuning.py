@@ -12,7 +12,6 @@ import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateKernel
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -22,51 +21,16 @@ import raycompile
 from raycompile.cluster.tuners import MARK
 from raycompile.inductor import bench, graph_hooks, rehearsal, scope
 from raycompile.inductor.bench import Bench
-from raycompile.inductor.search import Lookahead, neighbours, revive
 from raycompile.inductor.session import Session
-from raycompile.jobs.protocol import Priority
 from raycompile.settings import resolve
 from raycompile.store.store import Store
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.cluster import eventually
-from tests.support.fake_gpu import compile_only, tune_only
-from tests.support.fake_timing import BEST, Stopwatch
+from tests.support.fake_gpu import DESCEND, compile_only, tune_only
+from tests.support.fake_timing import Stopwatch
 
 pytestmark = pytest.mark.usefixtures("fake_h100", "on_cluster")
-
-DESCEND = {"coordinate_descent_tuning": True}
-
-
-@pytest.fixture
-def stopwatch(cluster):
-    (stopwatch := Stopwatch(cluster.folder)).reset()
-    yield stopwatch
-    stopwatch.reset()
-
-
-@pytest.fixture
-def loaded(monkeypatch):
-    """The kernels of the graphs, as they are loaded."""
-    found = []
-    original = CachingAutotuner.precompile
-
-    def precompile(kernel, *args, **kwargs):
-        original(kernel, *args, **kwargs)
-        if "fused" in kernel.fn.__name__:
-            found.append(kernel)
-
-    monkeypatch.setattr(CachingAutotuner, "precompile", precompile)
-    return found
-
-
-def fields(config):
-    return {"XBLOCK": config.kwargs["XBLOCK"], "num_warps": config.num_warps}
-
-
-def winner(kernel):
-    (launcher,) = kernel.launchers
-    return fields(launcher.config)
 
 
 @pytest.mark.parametrize("options", [{}, {"autotune_in_subproc": True, "autotune_multi_device": True}])
@@ -116,21 +80,22 @@ def test_a_decision_is_made_once_whatever_the_gpus_index(stopwatch, empty_caches
     assert (len(stopwatch.timings()), raycompile.stats().decisions_joined) == (8, 0)
 
 
-def test_a_prologue_fusion_is_timed_by_the_actor(stopwatch, loaded):
-    options = {**fake_gpu.FEW_CANDIDATES, "benchmark_epilogue_fusion": True}
-    compile_only(lambda a, b: (a + 1) @ b, (64, 64), (64, 64), options=options)
+def assert_fused_on_the_actors_timing(stopwatch, loaded):
     assert [kernel.fn.__name__.split("_")[1] for kernel in loaded] == ["tem"]
     assert any(timing.kernel == "triton_" and "XBLOCK" not in timing.config for timing in stopwatch.timings())
     assert raycompile.stats().benchmarked_local == 0
     assert_all_built_by_actors(5)
+
+
+def test_a_prologue_fusion_is_timed_by_the_actor(stopwatch, loaded):
+    options = {**fake_gpu.FEW_CANDIDATES, "benchmark_epilogue_fusion": True}
+    compile_only(lambda a, b: (a + 1) @ b, (64, 64), (64, 64), options=options)
+    assert_fused_on_the_actors_timing(stopwatch, loaded)
 
 
 def test_fusions_are_timed_by_the_actor(stopwatch, loaded):
     assert tune_only({"benchmark_epilogue_fusion": True, **DESCEND}) == []
-    assert [kernel.fn.__name__.split("_")[1] for kernel in loaded] == ["tem"]
-    assert any(timing.kernel == "triton_" and "XBLOCK" not in timing.config for timing in stopwatch.timings())
-    assert raycompile.stats().benchmarked_local == 0
-    assert_all_built_by_actors(5)
+    assert_fused_on_the_actors_timing(stopwatch, loaded)
 
 
 @pytest.mark.parametrize(
@@ -200,84 +165,6 @@ def test_a_subgraph_candidate_is_compiled_and_timed_here_while_the_gpu_is_held(s
     assert subgraphs
     assert raycompile.stats().fallback_reasons == {"cannot_be_sent": 1}
     assert raycompile.stats().benchmarked_remote
-
-
-def test_kernels_are_searched_ahead_and_loaded_with_their_winner(stopwatch, loaded, built_here):
-    compile_only(kernels.two_kernels, (64, 512), (4096,), options=DESCEND)
-    assert list(map(winner, loaded)) == [BEST, BEST]
-    timed = len(stopwatch.timings())
-    for kernel in loaded:
-        kernel.run(stream=0)
-    stats = raycompile.stats()
-    assert (stats.benchmarked_remote, stats.benchmarked_local, built_here) == (timed, 0, [])
-
-
-def test_builds_ahead_are_dropped_when_the_search_turns_away(loaded):
-    compile_only(kernels.pointwise, (4096,))
-    kernel, session = loaded[0], Session(resolve({"max_workers": 1}))
-    ahead = Lookahead(session, kernel, lambda: Priority.SPECULATIVE)
-
-    def move_to(block, warps):
-        config = revive(f'[{{"XBLOCK": {block}}}, {warps}, 1]', kernel.launchers[0].config)
-        ahead.move_to(config)
-        return [ahead.candidate(it, Priority.SPECULATIVE).build for it in neighbours(kernel, config)]
-
-    left, wanted = move_to(2048, 16), move_to(16, 1)
-    for build in wanted:
-        build.result(120)
-    assert any(build.cancelled() for build in left)
-
-
-def test_the_search_has_the_halved_reduction_block_that_stock_adds(stopwatch):
-    compile_only(lambda x: x.sum(-1), (8192, 4096), options={"max_autotune_pointwise": True})
-    tried = {(timing.config["XBLOCK"], timing.config["R0_BLOCK"]) for timing in stopwatch.timings()}
-    assert any((x, r // 2) in tried for x, r in tried if x == 1)
-
-
-def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch(
-    stopwatch, loaded, empty_caches
-):
-    def search():
-        compile_only(lambda x: x.gather(0, x.long()), (4096,), options=DESCEND)
-        loaded[-1].run(stream=0)
-        assert winner(loaded[-1]) == BEST
-        return raycompile.stats()
-
-    first = search()
-    assert first.compiled_local == 0
-    assert first.benchmarked_local > 4
-    empty_caches(on_the_cluster_too=False)
-    second = search()
-    assert (second.benchmarked_local, second.benchmarked_remote, second.decisions_joined) == (0, 0, 2)
-
-
-@pytest.mark.parametrize("function", [kernels.pointwise, lambda x: x.gather(0, x.long())])
-def test_a_stored_graph_has_the_winners_of_kernels_that_it_loads_from_source(loaded, empty_caches, function):
-    def first_call():
-        compile_only(function, (4096,), options=DESCEND | {"use_static_cuda_launcher": False})
-        loaded[-1].run(stream=0)
-        assert winner(loaded[-1]) == BEST
-        return raycompile.stats()
-
-    assert first_call().benchmarked_remote
-    empty_caches(on_the_cluster_too=False)
-    warm = first_call()
-    assert warm.graph_cache_hits
-    assert (warm.benchmarked_local, warm.benchmarked_remote, warm.compiled_remote) == (0, 0, 0)
-
-
-@pytest.mark.any_torch
-def test_a_config_that_crashed_ahead_is_not_tried_at_the_first_launch(stopwatch, loaded):
-    stopwatch.set_fault(f"if config == {BEST}: os.abort()")
-    compile_only(lambda x: x.gather(0, x.long()), (4096,), options=DESCEND)
-    assert BEST in [timing.config for timing in stopwatch.timings()]
-    with mock.patch.object(
-        CachingAutotuner, "bench", autospec=True, side_effect=CachingAutotuner.bench
-    ) as spy:
-        loaded[-1].run(stream=0)
-    tried = [fields(call.args[1].config) for call in spy.call_args_list]
-    assert len(tried) > 2
-    assert BEST not in tried
 
 
 @pytest.mark.any_torch

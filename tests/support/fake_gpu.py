@@ -20,6 +20,7 @@ FEW_CANDIDATES = {
     "benchmark_epilogue_fusion": False,
     "test_configs.max_mm_configs": 3,
 }
+DESCEND = {"coordinate_descent_tuning": True}
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",

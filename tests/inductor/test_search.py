@@ -1,0 +1,104 @@
+"""The search for pointwise and reduction kernels' configs. The GPU and its timings are simulated."""
+
+from unittest import mock
+
+import pytest
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+import raycompile
+from raycompile.inductor.search import Lookahead, neighbours, revive
+from raycompile.inductor.session import Session
+from raycompile.jobs.protocol import Priority
+from raycompile.settings import resolve
+from tests.support import kernels
+from tests.support.fake_gpu import DESCEND, compile_only
+from tests.support.fake_timing import BEST
+
+pytestmark = pytest.mark.usefixtures("fake_h100", "on_cluster")
+
+
+def fields(config):
+    return {"XBLOCK": config.kwargs["XBLOCK"], "num_warps": config.num_warps}
+
+
+def winner(kernel):
+    (launcher,) = kernel.launchers
+    return fields(launcher.config)
+
+
+def test_kernels_are_searched_ahead_and_loaded_with_their_winner(stopwatch, loaded, built_here):
+    compile_only(kernels.two_kernels, (64, 512), (4096,), options=DESCEND)
+    assert list(map(winner, loaded)) == [BEST, BEST]
+    timed = len(stopwatch.timings())
+    for kernel in loaded:
+        kernel.run(stream=0)
+    stats = raycompile.stats()
+    assert (stats.benchmarked_remote, stats.benchmarked_local, built_here) == (timed, 0, [])
+
+
+def test_builds_ahead_are_dropped_when_the_search_turns_away(loaded):
+    compile_only(kernels.pointwise, (4096,))
+    kernel, session = loaded[0], Session(resolve({"max_workers": 1}))
+    ahead = Lookahead(session, kernel, lambda: Priority.SPECULATIVE)
+
+    def move_to(block, warps):
+        config = revive(f'[{{"XBLOCK": {block}}}, {warps}, 1]', kernel.launchers[0].config)
+        ahead.move_to(config)
+        return [ahead.candidate(it, Priority.SPECULATIVE).build for it in neighbours(kernel, config)]
+
+    left, wanted = move_to(2048, 16), move_to(16, 1)
+    for build in wanted:
+        build.result(120)
+    assert any(build.cancelled() for build in left)
+
+
+def test_the_search_has_the_halved_reduction_block_that_stock_adds(stopwatch):
+    compile_only(lambda x: x.sum(-1), (8192, 4096), options={"max_autotune_pointwise": True})
+    tried = {(timing.config["XBLOCK"], timing.config["R0_BLOCK"]) for timing in stopwatch.timings()}
+    assert any((x, r // 2) in tried for x, r in tried if x == 1)
+
+
+def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch(
+    stopwatch, loaded, empty_caches
+):
+    def search():
+        compile_only(lambda x: x.gather(0, x.long()), (4096,), options=DESCEND)
+        loaded[-1].run(stream=0)
+        assert winner(loaded[-1]) == BEST
+        return raycompile.stats()
+
+    first = search()
+    assert first.compiled_local == 0
+    assert first.benchmarked_local > 4
+    empty_caches(on_the_cluster_too=False)
+    second = search()
+    assert (second.benchmarked_local, second.benchmarked_remote, second.decisions_joined) == (0, 0, 2)
+
+
+@pytest.mark.parametrize("function", [kernels.pointwise, lambda x: x.gather(0, x.long())])
+def test_a_stored_graph_has_the_winners_of_kernels_that_it_loads_from_source(loaded, empty_caches, function):
+    def first_call():
+        compile_only(function, (4096,), options=DESCEND | {"use_static_cuda_launcher": False})
+        loaded[-1].run(stream=0)
+        assert winner(loaded[-1]) == BEST
+        return raycompile.stats()
+
+    assert first_call().benchmarked_remote
+    empty_caches(on_the_cluster_too=False)
+    warm = first_call()
+    assert warm.graph_cache_hits
+    assert (warm.benchmarked_local, warm.benchmarked_remote, warm.compiled_remote) == (0, 0, 0)
+
+
+@pytest.mark.any_torch
+def test_a_config_that_crashed_ahead_is_not_tried_at_the_first_launch(stopwatch, loaded):
+    stopwatch.set_fault(f"if config == {BEST}: os.abort()")
+    compile_only(lambda x: x.gather(0, x.long()), (4096,), options=DESCEND)
+    assert BEST in [timing.config for timing in stopwatch.timings()]
+    with mock.patch.object(
+        CachingAutotuner, "bench", autospec=True, side_effect=CachingAutotuner.bench
+    ) as spy:
+        loaded[-1].run(stream=0)
+    tried = [fields(call.args[1].config) for call in spy.call_args_list]
+    assert len(tried) > 2
+    assert BEST not in tried
