@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import raycompile
 from raycompile.workers import gpu_load
 from tests.support import kernels
+from tests.support.checks import assert_all_built_by_actors
 from tests.support.cluster import eventually, named, send
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
@@ -27,6 +28,25 @@ def tune_a_gemm():
     result = torch.compile(kernels.matmul_relu, backend="raycompile", options=GEMM)(a, b)
     assert_close(result, kernels.matmul_relu(a, b), atol=5e-2, rtol=1e-2)
     return raycompile.stats()
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: a @ b, [(4, 128, 128), (4, 128, 128)]),
+        (lambda a, b: (a + 1) @ b, [(256, 128), (128, 256)]),
+        (lambda x, w, b: torch.conv2d(x, w, b, padding=1).relu(), [(8, 32, 32, 32), (32, 32, 3, 3), (32,)]),
+    ],
+    ids=["bmm", "prologue", "convolution"],
+)
+def test_other_templates_are_timed_by_the_actor_too(warnings_given, function, shapes):
+    inputs = [torch.randn(shape, device="cuda", dtype=torch.float16) for shape in shapes]
+    result = torch.compile(function, backend="raycompile", options=GEMM)(*inputs)
+    assert_close(result, function(*inputs), atol=1e-1, rtol=1e-2)
+    assert_all_built_by_actors(3)
+    stats = raycompile.stats()
+    assert (stats.benchmarked_local, warnings_given()) == (0, [])
+    assert stats.benchmarked_remote >= 4
 
 
 @pytest.mark.parametrize(
