@@ -42,12 +42,12 @@ def run(tmp_path):
     shutil.rmtree(short, ignore_errors=True)
 
 
-def assert_two_ranks_built_each_kernel_once(output):
-    first, second = (
-        tuple(map(int, found)) for found in re.findall(r"Rank \d: .* (\d+) built, (\d+) shared", output)
-    )
-    assert first[0] + second[0] >= 2
-    assert first[0] + second[0] <= max(sum(first), sum(second))
+def assert_two_ranks_built_each_kernel_once(output, tmp_path):
+    """The ranks share Inductor's folder. One that finds a kernel there counts nothing, so the folder tells
+    how many kernels there are."""
+    kernels = len(list(tmp_path.glob("inductor/*/*.main.so")))
+    first, second = map(int, re.findall(r"Rank \d: .* (\d+) built, \d+ shared, 0 built locally", output))
+    assert 0 < first + second <= kernels, output
 
 
 @needs_root
@@ -73,9 +73,9 @@ def test_hugging_face(run, tmp_path):
 
 
 @needs_root
-def test_ddp_under_torchrun(run):
+def test_ddp_under_torchrun(run, tmp_path):
     done = run(*OWN_NETWORK, "torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=2", "ddp.py")
-    assert_two_ranks_built_each_kernel_once(done.stdout)
+    assert_two_ranks_built_each_kernel_once(done.stdout, tmp_path)
     assert "raycompile:" not in done.stderr
 
 
@@ -94,13 +94,13 @@ def test_ddp_under_slurm(run, tmp_path):
         "RANKS_PER_NODE": "2",
         "PET_LOCAL_ADDR": "127.0.0.1",
     }
-    assert_two_ranks_built_each_kernel_once(run(*OWN_NETWORK, "bash", "ddp.sbatch", **job).stdout)
+    assert_two_ranks_built_each_kernel_once(run(*OWN_NETWORK, "bash", "ddp.sbatch", **job).stdout, tmp_path)
 
 
 @needs_root
-def test_ray_train(run):
+def test_ray_train(run, tmp_path):
     assert_two_ranks_built_each_kernel_once(
-        run(*OWN_NETWORK, "python", "ray_train.py", RAY_DEDUP_LOGS="0").stdout
+        run(*OWN_NETWORK, "python", "ray_train.py", RAY_DEDUP_LOGS="0").stdout, tmp_path
     )
 
 
