@@ -83,11 +83,18 @@ def test_cutlass_candidates_are_built_by_actors_as_many_as_inductor_is_told_to_t
     class Timed(BaseException):
         """Linking the winner would need a GPU's driver."""
 
+    def time_here(choices, *args, **kwargs):
+        if any("CUTLASS" in type(choice).__name__ for choice in choices):
+            raise Timed
+        return dict.fromkeys(choices, 1.0)
+
+    # Later versions time CUTLASS candidates in stock's pool, which must then be allowed to start.
+    monkeypatch.setattr("torch._inductor.autotune_process.TuningProcessPool", mock.Mock(side_effect=Timed))
     folder = empty_caches()
     options = {"max_autotune_gemm_backends": "CUTLASS,ATEN", "cutlass.cutlass_max_profiling_configs": 1}
     options = cutlass_options(tmp_path, monkeypatch) | options
     with (
-        mock.patch.object(AlgorithmSelectorCache, "benchmark_in_current_process", side_effect=Timed),
+        mock.patch.object(AlgorithmSelectorCache, "benchmark_in_current_process", side_effect=time_here),
         pytest.raises(Timed),
     ):
         fake_gpu.compile_only(torch.mm, (256, 256), (256, 256), dtype=torch.float16, options=options)

@@ -75,6 +75,22 @@ def test_a_kernel_whose_addresses_depend_on_data_is_searched_at_its_first_launch
     assert (second.benchmarked_local, second.benchmarked_remote, second.decisions_joined) == (0, 0, 2)
 
 
+def test_a_rank_that_timed_a_kernel_keeps_its_winner_if_another_published_first(loaded, monkeypatch):
+    """Later versions unload the losers as they time them, so the other rank's winner could not be run."""
+    ours = []
+
+    def lose_the_race(session, key, index, measure):
+        ours.extend(measure())
+        return [1 / ms for ms in ours]
+
+    monkeypatch.setattr("raycompile.inductor.search_hooks.decide_here", lose_the_race)
+    compile_only(kernels.pointwise, (4096,))
+    configs = [fields(launcher.config) for launcher in loaded[0].launchers]
+    loaded[0].run(stream=0)
+    assert min(ours) < max(ours)
+    assert winner(loaded[0]) == configs[ours.index(min(ours))]
+
+
 @pytest.mark.parametrize("function", [kernels.pointwise, lambda x: x.gather(0, x.long())])
 def test_a_stored_graph_has_the_winners_of_kernels_that_it_loads_from_source(loaded, empty_caches, function):
     def first_call():
