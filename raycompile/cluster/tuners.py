@@ -181,9 +181,10 @@ class Tuners:
             return Outcome(Verdict.LOST, "", detail="The tuning actor cannot be started.")
         problem: Outcome | None = None
         if tuner.prepared != toolchain:
-            started_at = self._clock.now()
-            problem = await _ask(tuner, tuner.start().ping.remote(), 2 * _PLACEMENT_S)
-            problem = problem or await _ask(tuner, tuner.actor.prepare.remote(toolchain), _START_S)
+            started_at, actor = self._clock.now(), tuner.start()
+            if tuner.gpu is None:  # Its GPU may have been taken. Other actors need nothing from Ray.
+                problem = await _ask(tuner, actor.ping.remote(), 2 * _PLACEMENT_S)
+            problem = problem or await _ask(tuner, actor.prepare.remote(toolchain), _START_S)
             tuner.prepared = None if problem else toolchain
             if problem and self._clock.now() - started_at > _PLACEMENT_S:  # Or each trial would wait as long.
                 tuner.down_until = self._clock.now() + _DOWN_S
