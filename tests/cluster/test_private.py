@@ -30,6 +30,13 @@ def keeper_of(run):
     return keeper
 
 
+def links_of(process):
+    """Nothing for one that has ended since it was listed."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.net_connections()
+    return []
+
+
 def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(shop, plain_env):
     script = "print(answer(shop.submit(int(sys.argv[1]))), flush=True); input()"
     with contextlib.ExitStack() as stack:
@@ -46,7 +53,7 @@ def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(shop, plain_
         (gcs,) = named(processes, "gcs_server ")
         folder = Path(gcs.environ()["RAY_TMPDIR"])
 
-        hosts = [ipaddress.ip_address(link.laddr.ip) for one in processes for link in one.net_connections()]
+        hosts = [ipaddress.ip_address(link.laddr.ip) for one in processes for link in links_of(one)]
         assert hosts
         assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
 
