@@ -47,7 +47,7 @@ def assert_two_ranks_built_each_kernel_once(output, tmp_path):
     how many kernels there are."""
     kernels = len(list(tmp_path.glob("inductor/*/*.main.so")))
     first, second = map(int, re.findall(r"Rank \d: .* (\d+) built, \d+ shared, 0 built locally", output))
-    assert 0 < first + second <= kernels, output
+    assert 2 <= first + second <= kernels, output
 
 
 @needs_root
