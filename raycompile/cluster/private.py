@@ -106,6 +106,7 @@ def _start_ray(folder: str, token: str) -> Any:
         RAY_TMPDIR=folder,
         RAY_AUTH_TOKEN=token,
         RAY_worker_niceness="0",  # With Ray's 15 more, a busy host would starve the coordinator.
+        RAY_process_group_cleanup_enabled="0",  # Or each worker gets a group that the guard does not kill.
         PYTHONPATH=os.pathsep.join(sys.path),
     )
     from ray._private.node import Node

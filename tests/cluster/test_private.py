@@ -13,7 +13,16 @@ import psutil
 import pytest
 
 import raycompile
-from tests.support.cluster import OWN_NETWORK, UNSHARE, can_hide_folders, eventually, is_alive, named, send
+from tests.support.cluster import (
+    OWN_NETWORK,
+    UNSHARE,
+    can_hide_folders,
+    eventually,
+    is_alive,
+    named,
+    send,
+    stalling_workers,
+)
 from tests.support.shop import answer
 
 
@@ -67,6 +76,20 @@ def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(shop, plain_
         second.communicate(b"\n")
     eventually(lambda: not any(map(is_alive, processes)) and not folder.exists(), 20)
     assert list(Path(plain_env["HOME"]).iterdir()) == []
+
+
+def test_a_worker_that_is_still_starting_ends_with_it(shop, plain_env):
+    """Such a worker does not notice that Ray has gone, and would make the instance's folder again."""
+    env = plain_env | stalling_workers(stalled := shop.folder / "stalled")
+    script = shop.script("shop.submit(1, HANG); input()")
+    with subprocess.Popen(script, stdin=-1, env=env) as user:
+        keeper = keeper_of(shop.running(1))
+        stalled.mkdir()
+        send(named(keeper.children(recursive=True), "ray::CompileActor"), signal.SIGKILL)
+        workers = eventually(lambda: [psutil.Process(int(it.name)) for it in stalled.iterdir()])
+        user.communicate(b"\n")
+    eventually(lambda: not is_alive(keeper))
+    eventually(lambda: not any(map(is_alive, workers)), 10)
 
 
 @pytest.mark.skipif(not shutil.which("strace") or os.getuid(), reason="needs strace and root")

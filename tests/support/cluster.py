@@ -20,6 +20,7 @@ from raycompile.cluster.private import RAY_ENV
 from raycompile.processes import Guard
 
 CORES = len(os.sched_getaffinity(0))
+_SITE = Path(__file__).with_name("site")
 _OBJECT_STORE_BYTES = 200 * 2**20
 UNSHARE = ["unshare", "--mount", *([] if os.getuid() == 0 else ["--map-current-user", "--keep-caps"])]
 
@@ -68,6 +69,11 @@ def send(processes, number):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def stalling_workers(stalled):
+    """Variables that hang each Ray worker that starts while the folder `stalled` exists. It lists them."""
+    return {"PYTHONPATH": str(_SITE), "TEST_STALLED": str(stalled)}
 
 
 def can_hide_folders():
@@ -138,8 +144,7 @@ class LocalCluster:
             **(env or {}),
         }
         if not shutil.which("nvidia-smi"):
-            site = Path(__file__).with_name("site")
-            self._env |= {name: f"{site}:{self._env.get(name, site)}" for name in ("PATH", "PYTHONPATH")}
+            self._env |= {name: f"{_SITE}:{self._env.get(name, _SITE)}" for name in ("PATH", "PYTHONPATH")}
         self._head_options = [f"--num-cpus={cpus}", *head_options]
         self.nodes = []
         try:

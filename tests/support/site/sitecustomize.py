@@ -1,7 +1,11 @@
-"""On the PYTHONPATH of test clusters that have no GPU. It gives each tuning process the simulated one."""
+"""On the PYTHONPATH of test clusters that have no GPU. It gives each tuning process the simulated one.
+
+It also serves `stalling_workers`.
+"""
 
 import os
 import sys
+import time
 
 
 def _simulate_a_gpu():
@@ -13,3 +17,8 @@ def _simulate_a_gpu():
 
 
 os.register_at_fork(after_in_child=_simulate_a_gpu)
+
+if os.path.isdir(stalled := os.environ.get("TEST_STALLED", "")) and "default_worker.py" in str(sys.orig_argv):
+    os.mkdir(os.path.join(stalled, str(os.getpid())))
+    time.sleep(120)
+    os._exit(0)
