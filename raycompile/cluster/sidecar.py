@@ -8,6 +8,7 @@ client starts another.
 import contextlib
 import os
 import queue
+import signal
 import socket
 import threading
 import time
@@ -113,9 +114,13 @@ class Sidecar:
     def _deadline(self, seconds: float, cause: str) -> Iterator[None]:
         timer = threading.Timer(seconds, self._give_up, [f"{cause} in {seconds:.0f} s"])
         timer.start()
+        # Ray holds the interpreter lock while it waits for its node. Then only the kernel can end us.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, seconds + _GOODBYE_S + _LAST_WRITES_S)
         try:
             yield
         finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             timer.cancel()
 
     def _tell(self, notices: list[Notice]) -> None:

@@ -1,5 +1,6 @@
 """Parts of the cluster die or freeze, or it has no room."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 import raycompile
 from raycompile.jobs.protocol import Priority
-from tests.support.cluster import CORES, eventually, is_alive, send
+from tests.support.cluster import CORES, eventually, is_alive, named, send, stalling_workers
 from tests.support.shop import HANG, answer, on_nodes, sidecars
 
 
@@ -42,6 +43,22 @@ def test_work_in_flight_is_sent_again(shop, new_cluster, warnings_given, victim,
     assert stats.retries >= 5
     (warning,) = warnings_given()
     assert "lost the cluster" in warning
+
+
+def test_a_sidecar_that_is_stuck_inside_ray_does_not_outlive_its_owner_for_long(shop, new_cluster):
+    """A node lets its first driver in once its workers are up. Until then no thread of that driver runs."""
+    (stalled := shop.folder / "stalled").mkdir()
+    shop.address = (cluster := new_cluster(1, env=stalling_workers(stalled))).address
+    script = shop.script("shop.submit(1); input()")
+    with subprocess.Popen(script, stdin=-1, env=os.environ | cluster.client_env) as user:
+        (sidecar,) = eventually(lambda: named(psutil.Process(user.pid).children(), "cluster.sidecar"))
+        eventually(lambda: any(cluster.folder.glob(f"ray/*/logs/python-core-driver-*_{sidecar.pid}.log")))
+        eventually(lambda: any(stalled.iterdir()))
+        user.kill()
+    try:
+        eventually(lambda: not is_alive(sidecar), 30)
+    finally:
+        send([sidecar], signal.SIGKILL)
 
 
 def test_without_the_head_work_is_done_here_until_it_is_back(shop, new_cluster, warnings_given):
