@@ -36,7 +36,7 @@ def test_a_ray_client_address_works(shop, new_cluster):
     eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
     for _ in range(3):  # Ray's server for a new client sometimes dies as it forks (ray-project/ray#63202).
         build = shop.submit(7, address=f"ray://127.0.0.1:{port}")
-        if "Starting Ray client server failed" not in str(build.exception()):
+        if "Initialization failure from server" not in str(build.exception()):
             break
         raycompile.shutdown()
     assert answer(build) == 7
