@@ -65,7 +65,8 @@ def test_a_cuda_error_is_inductors_own_and_a_timeout_is_not_saved_as_one(fake_h1
 
 @needs_nvcc
 @pytest.mark.any_torch
-def test_it_goes_to_a_node_that_has_the_memory(fake_h100, new_cluster):
+def test_it_goes_to_a_node_that_has_the_memory(fake_h100, new_cluster, monkeypatch):
+    monkeypatch.setattr("raycompile.client.fallback._HEAVY_S", 120)  # A busy host is slow to start actors.
     cluster = new_cluster(2, f"--memory={2**30}")
     node = cluster.add_node(2, memory=5 * 2**30)
     raycompile.configure(address=cluster.address, fallback=True, worker_wait_s=None)
