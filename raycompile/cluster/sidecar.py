@@ -54,6 +54,7 @@ from raycompile.workers.builder import build_aside
 _FETCH_S = 15.0
 _GOODBYE_S = 1.0
 _LAST_WRITES_S = 5.0
+_LEAVING_S = _GOODBYE_S + _LAST_WRITES_S
 _MOST_LOOK_UPS = 256
 
 MOST_A_CALL = 64
@@ -116,7 +117,7 @@ class Sidecar:
         timer.start()
         # Ray holds the interpreter lock while it waits for its node. Then only the kernel can end us.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, seconds + _GOODBYE_S + _LAST_WRITES_S)
+        signal.setitimer(signal.ITIMER_REAL, seconds + _LEAVING_S)
         try:
             yield
         finally:
@@ -203,7 +204,7 @@ class Sidecar:
 
     def _say_goodbye(self) -> NoReturn:
         self._leaving.acquire()
-        threading.Timer(_GOODBYE_S + _LAST_WRITES_S, os._exit, [0]).start()
+        threading.Timer(_LEAVING_S, os._exit, [0]).start()
         if self._cluster is None:
             self._store.finish(_LAST_WRITES_S)
         else:
@@ -293,7 +294,7 @@ def _follow(parent: int) -> None:
     """A fork made outside Python keeps the client's end of the connection open."""
     while os.getppid() == parent:
         time.sleep(1)
-    time.sleep(_GOODBYE_S + _LAST_WRITES_S)
+    time.sleep(_LEAVING_S)
     os._exit(0)
 
 

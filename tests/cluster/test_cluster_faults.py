@@ -11,7 +11,7 @@ import pytest
 
 import raycompile
 from raycompile.jobs.protocol import Priority
-from tests.support.cluster import CORES, eventually, is_alive, named, send, stalling_workers
+from tests.support.cluster import CORES, eventually, is_alive, send, stalling_workers
 from tests.support.shop import HANG, answer, on_nodes, sidecars
 
 
@@ -51,7 +51,7 @@ def test_a_sidecar_that_is_stuck_inside_ray_does_not_outlive_its_owner_for_long(
     shop.address = (cluster := new_cluster(1, env=stalling_workers(stalled))).address
     script = shop.script("shop.submit(1); input()")
     with subprocess.Popen(script, stdin=-1, env=os.environ | cluster.client_env) as user:
-        (sidecar,) = eventually(lambda: named(psutil.Process(user.pid).children(), "cluster.sidecar"))
+        (sidecar,) = eventually(lambda: sidecars(user.pid))
         eventually(lambda: any(cluster.folder.glob(f"ray/*/logs/python-core-driver-*_{sidecar.pid}.log")))
         eventually(lambda: any(stalled.iterdir()))
         user.kill()

@@ -111,5 +111,5 @@ def answer(build, timeout_s=120):
     return ctypes.CDLL(os.path.join(build.order.destination.folder, "k.so")).answer()
 
 
-def sidecars():
-    return named(psutil.Process().children(), "raycompile.cluster.sidecar")
+def sidecars(owner=None):
+    return named(psutil.Process(owner).children(), "raycompile.cluster.sidecar")
