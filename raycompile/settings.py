@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raycompile.errors import SettingError
+from raycompile.jobs.redaction import redact
 from raycompile.jobs.stored import StoreSpec
 
 OPTION_PREFIX = "raycompile."
@@ -63,6 +64,10 @@ class Settings:
     record: str = ""
     """The folder to record compiles in, for ``raycompile report``."""
 
+    def __repr__(self) -> str:
+        fields = (f"{name}={_shown(value)}" for name, value in vars(self).items())
+        return f"Settings({', '.join(fields)})"
+
     def store_spec(self, tag: str = "") -> StoreSpec | None:
         if self.store_mode == "off":
             return None
@@ -85,6 +90,10 @@ class Settings:
         if self.worker_wait_s is not None:
             return self.worker_wait_s
         return 0.0 if self.fallback else _WAIT_WITHOUT_FALLBACK_S
+
+
+def _shown(value: object) -> str:
+    return repr(redact(value)) if isinstance(value, str) else redact(repr(value))
 
 
 def suggestion(given: str, valid: Iterable[str]) -> str:
@@ -220,7 +229,7 @@ def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str
         try:
             parsed[name] = _PARSERS[name](value)
         except ValueError as error:
-            raise SettingError(f"Bad value {value!r} for {spell(name)}. {error}") from None
+            raise SettingError(f"Bad value {_shown(value)} for {spell(name)}. {error}") from None
     return parsed
 
 

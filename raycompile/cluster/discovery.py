@@ -5,8 +5,10 @@ import socket
 from pathlib import Path
 
 from raycompile.jobs.protocol import Hello
+from raycompile.jobs.redaction import redact
 
 _KNOCK_TIMEOUT_S = 5.0
+_NOT_STARTED = "no cluster was started on this machine"
 
 
 class NoClusterError(Exception):
@@ -35,22 +37,28 @@ def find(hello: Hello) -> str | None:
 def _started_here() -> str:
     """Where ``ray start`` left its address. Ray's own "auto" would also pick up other users' instances."""
     temp = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    path = Path(temp, "ray", "ray_current_cluster")
     try:
-        address = Path(temp, "ray", "ray_current_cluster").read_text().strip()
+        # Anyone may write to that folder, and a cluster can run code in the processes that join it.
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), errors="replace") as file:
+            if os.fstat(file.fileno()).st_uid != os.getuid():
+                raise NoClusterError(f"{_NOT_STARTED} by you: {path} belongs to another user")
+            address = file.read().strip()
     except OSError:
-        raise NoClusterError("no cluster was started on this machine with `ray start`") from None
+        raise NoClusterError(f"{_NOT_STARTED} with `ray start`") from None
     _knock(address)
     return address
 
 
 def _knock(address: str) -> None:
     """Ray itself would try a dead address for a quarter of an hour."""
+    shown = redact(address)
     if address.startswith(("http://", "https://")):
-        raise NoClusterError(f"{address} is the address of a dashboard; give host:port or ray://host:port")
+        raise NoClusterError(f"{shown} is the address of a dashboard; give host:port or ray://host:port")
     host, _, port = address.removeprefix("ray://").rpartition(":")
     if not host or not port.isdecimal():
-        raise NoClusterError(f"the address {address!r} is not host:port or ray://host:port")
+        raise NoClusterError(f"the address {shown!r} is not host:port or ray://host:port")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _KNOCK_TIMEOUT_S).close()
     except (OSError, OverflowError) as error:
-        raise NoClusterError(f"nothing answers at {address} ({error})") from None
+        raise NoClusterError(f"nothing answers at {shown} ({error})") from None

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from raycompile.jobs.redaction import redact
 from raycompile.jobs.stored import Name, StoreSpec
 from raycompile.store.shelves import Shelves
 
 _GET_S = 15.0
+_ACTOR_S = 100.0
 _REST_S = 60.0
 
 
@@ -61,7 +63,8 @@ class StoreAccess:
         try:
             return self._call("take_stock", spec, with_a_write)
         except Exception as error:
-            return {"error": f"{spec.location or 'the default folder'}: {getattr(error, 'cause', error)}"}
+            location = redact(spec.location) or "the default folder"
+            return {"error": f"{location}: {getattr(error, 'cause', error)}"}
 
     def finish(self, timeout_s: float) -> None:
         wait(list(self._puts), timeout_s)
@@ -75,7 +78,7 @@ class StoreAccess:
             return getattr(self._here, method)(spec, *arguments)
         import ray
 
-        return ray.get(getattr(self.actor.result(), method).remote(spec, *arguments))
+        return ray.get(getattr(self.actor.result(), method).remote(spec, *arguments), timeout=_ACTOR_S)
 
     def _is_resting(self, spec: StoreSpec, method: str) -> bool:
         return time.monotonic() < self._rests_until.get((spec.location, method), 0.0)
@@ -83,4 +86,5 @@ class StoreAccess:
     def _rest(self, spec: StoreSpec, method: str, error: Exception) -> None:
         self._rests_until[spec.location, method] = time.monotonic() + _REST_S
         cause = str(getattr(error, "cause", error)) or f"it did not answer in {_GET_S:.0f} s"
-        self._on_trouble(f"cannot {'read' if method == 'get' else 'write'} {spec.location or 'it'}: {cause}")
+        verb = "read" if method == "get" else "write"
+        self._on_trouble(f"cannot {verb} {redact(spec.location) or 'it'}: {cause}")

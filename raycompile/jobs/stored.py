@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from raycompile.jobs.redaction import redact
+
 KINDS = ("kernels", "tuning", "graphs", "probes")
 
 
@@ -24,6 +26,9 @@ class StoreSpec:
 
     tag: str = ""
     """torch's cache key tag."""
+
+    def __repr__(self) -> str:
+        return f"StoreSpec({redact(self.location)!r}, {self.may_write}, {self.max_bytes}, {self.tag!r})"
 
     def name(self, kind: str, key: str) -> Name:
         return Name(kind, hashlib.sha256(repr((self.tag, key)).encode()).hexdigest())

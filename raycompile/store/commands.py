@@ -8,8 +8,10 @@ import click
 
 from raycompile import settings
 from raycompile.errors import RaycompileError
+from raycompile.jobs.redaction import redact
 from raycompile.jobs.stored import KINDS, Name
 from raycompile.store import transfer
+from raycompile.store.files import ServiceError
 from raycompile.store.store import Store
 
 _store_option = click.option("--store", help="A folder or an fsspec URL. By default, the `store` setting.")
@@ -23,12 +25,11 @@ def _opened(location: str | None, **more: object) -> Iterator[tuple[Store, setti
         yield Store(location), chosen
     except (click.ClickException, click.Abort):
         raise
-    except RaycompileError as error:
-        raise click.ClickException(str(error)) from None
-    except Exception as error:  # Each service has errors of its own.
-        raise click.ClickException(
-            f"{type(error).__name__}: {error} (store: {location or 'the default'})"
-        ) from None
+    except Exception as error:  # A folder can fail with any OSError, and an export in more ways.
+        message = str(error) if isinstance(error, RaycompileError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, ServiceError) or not isinstance(error, RaycompileError):
+            message += f" (store: {redact(location or 'the default')})"
+        raise click.ClickException(message) from None
 
 
 @click.group()

@@ -7,6 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from raycompile.errors import RaycompileError
+from raycompile.jobs.redaction import redact_message
+
+
+class ServiceError(RaycompileError):
+    """An error of fsspec or of the service behind it, without the secrets of the store's URL."""
+
 
 class File(NamedTuple):
     path: str
@@ -60,33 +67,43 @@ class Bucket:
     """Anything that fsspec has a URL for. Who may read it is up to the service."""
 
     def __init__(self, url: str) -> None:
-        import fsspec
+        self._url = url
+        with self._redacting():
+            import fsspec
 
-        self._system, root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._system, root = fsspec.url_to_fs(url, use_listings_cache=False)
         self._root = root.rstrip("/")
 
-    def read(self, path: str) -> bytes | None:
+    @contextlib.contextmanager
+    def _redacting(self) -> Iterator[None]:
         try:
+            yield
+        except Exception as error:  # Each service has errors of its own, and many quote the URL.
+            raise ServiceError(redact_message(f"{type(error).__name__}: {error}", self._url)) from None
+
+    def read(self, path: str) -> bytes | None:
+        with self._redacting(), contextlib.suppress(FileNotFoundError):
             return bytes(self._system.cat_file(f"{self._root}/{path}"))
-        except FileNotFoundError:
-            return None
+        return None
 
     def write(self, path: str, data: bytes) -> None:
-        try:
-            self._system.pipe_file(target := f"{self._root}/{path}", data)
-        except FileNotFoundError:  # This service has real folders.
-            self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
-            self._system.pipe_file(target, data)
+        with self._redacting():
+            try:
+                self._system.pipe_file(target := f"{self._root}/{path}", data)
+            except FileNotFoundError:  # This service has real folders.
+                self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
+                self._system.pipe_file(target, data)
 
     def touch(self, path: str) -> bool:
         return False
 
     def remove(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with self._redacting(), contextlib.suppress(FileNotFoundError):
             self._system.rm_file(f"{self._root}/{path}")
 
     def walk(self, path: str) -> Iterator[File]:
-        for name, info in self._system.find(f"{self._root}/{path}", detail=True).items():
-            when = info.get("LastModified") or info.get("mtime") or self._system.modified(name)
-            seconds = when if isinstance(when, (int, float)) else when.timestamp()
-            yield File(name.removeprefix(f"{self._root}/"), info["size"], seconds)
+        with self._redacting():
+            for name, info in self._system.find(f"{self._root}/{path}", detail=True).items():
+                when = info.get("LastModified") or info.get("mtime") or self._system.modified(name)
+                seconds = when if isinstance(when, (int, float)) else when.timestamp()
+                yield File(name.removeprefix(f"{self._root}/"), info["size"], seconds)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from raycompile.errors import RaycompileError
+from raycompile.jobs.redaction import redact
 from raycompile.jobs.stored import KINDS, Name
 from raycompile.store import entry
 from raycompile.store.files import Bucket, File, Folder
@@ -58,8 +59,11 @@ def check_format(text: bytes, what: str) -> None:
 
 class Store:
     def __init__(self, location: str = "") -> None:
-        self.location = location if "://" in location else os.path.expanduser(location or default_location())
-        self._files = Bucket(self.location) if "://" in location else Folder(self.location)
+        is_url = "://" in location
+        self.location = redact(location) if is_url else os.path.expanduser(location or default_location())
+        """Where it is, for messages. A URL's secrets are hidden."""
+
+        self._files = Bucket(location) if is_url else Folder(self.location)
         self._is_marked = bool(text := self._files.read("FORMAT"))
         if text:
             check_format(text, f"The store at {self.location}")

@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 import raycompile
+from raycompile.cluster import discovery
+from raycompile.jobs.protocol import Hello
 from raycompile.jobs.toolchain import Toolchain
 from tests.support.cluster import eventually, free_port
 from tests.support.shop import answer
@@ -23,6 +25,19 @@ def test_a_cluster_from_ray_start_is_found(shop, cluster, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", cluster.client_env["RAY_TMPDIR"])
     assert answer(shop.submit(7)) == 7
     assert shop.running(7).node == cluster.head.name
+
+
+def test_a_cluster_file_of_another_user_is_not_followed(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    (tmp_path / "ray").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        (tmp_path / "ray" / "ray_current_cluster").write_text(address)
+        assert discovery.find(Hello(None, None, "{}")) == address
+        monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+        assert discovery.find(Hello(None, None, "{}")) is None
+        with pytest.raises(discovery.NoClusterError, match="belongs to another user"):
+            discovery.find(Hello("auto", None, "{}"))
 
 
 def test_ray_address_is_followed(shop, cluster, monkeypatch):

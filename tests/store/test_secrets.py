@@ -1,0 +1,64 @@
+"""The password or token in a store's URL is never printed."""
+
+import traceback
+
+import fsspec
+import pytest
+from click.testing import CliRunner
+from fsspec.implementations.memory import MemoryFileSystem
+
+import raycompile
+from raycompile import settings
+from raycompile.cluster.store_access import StoreAccess
+from raycompile.jobs.redaction import redact
+from raycompile.store.commands import cache
+from raycompile.store.store import Store
+
+URLS = [
+    "refusing://me:hunter2@host/store",
+    "refusing://me:hunter2/hunter3@hunter4@host/store",
+    "refusing://me:%68unter2@host/store",
+    "refusing://host/store?region=eu&X-Amz-Signature=hunter2",
+]
+
+
+class Refusing(MemoryFileSystem):
+    """A service whose errors quote the path, as it was given and decoded."""
+
+    protocol = "refusing"
+
+    def _open(self, path, *_, **__):
+        raise PermissionError(f"{path} ({path.replace('%68', 'h').upper()})")
+
+    cat_file = pipe_file = info = _open
+
+
+fsspec.register_implementation("refusing", Refusing, clobber=True)
+
+
+@pytest.mark.parametrize("url", URLS)
+def test_no_message_has_them(url):
+    chosen = settings.resolve({"store": url})
+    spec, printed = chosen.store_spec(), []
+    access = StoreAccess(printed.append)
+    access.get(spec, [spec.name("graphs", "key")])  # What a compile warns of.
+    printed += [access.take_stock(spec, True)["error"], repr(chosen), repr(spec)]  # `status` and `doctor`.
+    printed.append(CliRunner().invoke(cache, ["info", "--store", url]).output)
+    for fail in (lambda: Store(url), lambda: raycompile.configure(record=url)):
+        with pytest.raises(raycompile.RaycompileError) as caught:
+            fail()
+        printed.append("".join(traceback.format_exception(caught.value)))
+    assert len(printed) == 7
+    assert all("host/store" in message and "unter" not in message.lower() for message in printed), printed
+
+
+def test_a_store_that_works_is_shown_without_them():
+    output = CliRunner().invoke(cache, ["info", "--store", "memory://me:hunter2@host/store"]).output
+    assert "Store: memory://me:***@host/store" in output
+
+
+def test_only_secrets_are_hidden():
+    assert redact("https://hunter2@host/a?region=eu&token=x") == "https://***@host/a?region=eu&token=***"
+    assert redact("simplecache::ftp://me:hunter2@host/a") == "simplecache::ftp://me:***@host/a"
+    for plain in ("abfs://container@account/store", "hdfs://head:8020/store", "/data/a:b@c"):
+        assert redact(plain) == plain
