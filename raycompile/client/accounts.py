@@ -3,11 +3,11 @@
 import logging
 import time
 
+from raycompile import machine
 from raycompile.client import failures
 from raycompile.client.ticket import Ticket
 from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.protocol import Finished
-from raycompile.report import launch
 from raycompile.report.counters import counters
 from raycompile.report.recorder import recorder
 
@@ -29,6 +29,12 @@ def built_here(ticket: Ticket, outcome: Outcome, reason: str) -> None:
         first = ticket.failures[0]
         why = f"node {first.host} could not: {failures.summary(first)}"
         counters.warn_once(reason, f"built {ticket.order.job.name} here, because {why}")
+
+
+def built_by_another_process(ticket: Ticket, outcome: Outcome) -> None:
+    """That process shares this one's cache folder, and has counted its own fallback."""
+    counters.add(_COUNTERS["joined"])
+    _note(ticket, outcome, "joined")
 
 
 def failed(ticket: Ticket, outcome: Outcome) -> None:
@@ -54,7 +60,7 @@ def _note(ticket: Ticket, outcome: Outcome, how: str) -> None:
 
 
 def found_no_cluster() -> None:
-    if launch.has_several_nodes() and launch.rank() == 0:
+    if machine.has_several_nodes() and machine.rank() == 0:
         counters.warn_once(
             "not_shared",
             "this job has several nodes and no cluster address, so its nodes share no builds and no tuning. "

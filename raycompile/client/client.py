@@ -10,8 +10,8 @@ All state belongs to one thread. Callers, sidecars and local builders only post 
 
 import itertools
 import logging
-import os
 import queue
+import socket
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -20,12 +20,14 @@ from functools import partial
 from typing import Any
 
 from raycompile.client import accounts, failures, fallback
+from raycompile.client.cache_locks import CacheLocks
 from raycompile.client.calls import Calls, NoAnswerError
 from raycompile.client.link import Link
 from raycompile.client.local import LocalBuilders
 from raycompile.client.remote import Remote
 from raycompile.client.ticket import Build, BuildInProcessError, Order, Ticket, ticket_name
 from raycompile.clock import AwakeClock
+from raycompile.jobs import archive
 from raycompile.jobs.job import MAX_JOB_BYTES, Outcome, Verdict
 from raycompile.jobs.protocol import (
     Ask,
@@ -48,6 +50,7 @@ from raycompile.jobs.protocol import (
     Warm,
 )
 from raycompile.jobs.toolchain import Toolchain
+from raycompile.processes import start_thread
 from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
@@ -55,7 +58,7 @@ log = logging.getLogger(__name__)
 MAX_SENT = 4096
 """The most jobs that one process has on the cluster. It holds back the rest."""
 
-_SHUT_DOWN = "raycompile was shut down during a compile"
+_SHUT_DOWN = fallback.Obstacle("shut_down", "raycompile was shut down during a compile")
 _STANDING_BY = 2  # A pointwise kernel has two configs.
 _TICK_S = 0.1
 _TALLY_S = 0.5
@@ -72,19 +75,26 @@ class Client:
             address, self._clock, lambda *news: self._events.put(partial(self._on_news, *news))
         )
         self._local = LocalBuilders(lambda *report: self._events.put(partial(self._on_local, *report)))
-        self._calls = Calls(self._remote)
+        self._calls = Calls(self._remote, self._clock)
+        self._locks = CacheLocks()
         self._ids = itertools.count()
         self._tickets: dict[int, Ticket] = {}
         self._by_name: dict[tuple[str, str], Ticket] = {}
         self._unsent: dict[Ticket, None] = {}
         self._sent = 0
         self._used_at = self._stalled_since = self._reviewed_at = self._tallied_at = 0.0
+        self._calls_checked_at = 0.0
         # Until the cluster starts a job of ours again, the next ones are not made to wait for it in turn.
         self._was_passed_over = False
         self._closing = threading.Lock()
         self.is_closed = False
-        self._thread = threading.Thread(target=self._run, name="raycompile-client", daemon=True)
-        self._thread.start()
+        self._why_closed = _SHUT_DOWN
+        self._thread: threading.Thread | None = None
+        try:
+            self._thread = start_thread("raycompile-client", self._run)
+        except OSError as error:  # The registry makes another client for the next request.
+            self.is_closed = True
+            self._why_closed = fallback.Obstacle(failures.PROCESS_LIMIT, f"A thread did not start: {error}")
 
     def warm(self, warm: Warm) -> None:
         self._events.put(partial(self._on_warm, warm))
@@ -97,7 +107,7 @@ class Client:
         build = Build(order)
         with self._closing:
             if self.is_closed:
-                _abandon(build)
+                _abandon(build, self._why_closed)
             else:
                 self._events.put(partial(self._on_submit, build))
         return build
@@ -107,7 +117,7 @@ class Client:
         answer: Future[Any] = Future()
         with self._closing:
             if self.is_closed:
-                answer.set_exception(NoAnswerError(_SHUT_DOWN))
+                answer.set_exception(NoAnswerError(self._why_closed.cause))
             else:
                 self._events.put(partial(self._on_call, question, answer))
         return answer
@@ -134,7 +144,8 @@ class Client:
 
     def close(self, wait_s: float) -> None:
         self._events.put(None)
-        self._thread.join(wait_s)
+        if self._thread is not None:
+            self._thread.join(wait_s)
 
     def _run(self) -> None:
         try:
@@ -147,17 +158,18 @@ class Client:
         with self._closing:
             self.is_closed = True
         link = self._remote.close()
-        self._local.close()
         while not self._events.empty():
             event = self._events.get()
             if isinstance(event, partial) and event.func == self._on_submit:
-                _abandon(*event.args)
+                _abandon(event.args[0], _SHUT_DOWN)
             elif isinstance(event, partial) and event.func == self._on_call:
-                event.args[1].set_exception(NoAnswerError(_SHUT_DOWN))
-        self._calls.fail_all(_SHUT_DOWN)
+                event.args[1].set_exception(NoAnswerError(_SHUT_DOWN.cause))
+        self._calls.fail_all(_SHUT_DOWN.cause)
         for ticket in self._tickets.values():
             for build in ticket.builds:
-                _abandon(build)
+                _abandon(build, _SHUT_DOWN)
+        self._local.close()
+        self._locks.close()
         if link is not None:
             link.wait_closed()
 
@@ -251,7 +263,7 @@ class Client:
                 if isinstance(notice, NotStored):
                     continue
                 self._stalled_since, self._was_passed_over = self._clock.now(), False
-                ticket.is_started = isinstance(notice, Started)
+                ticket.started_at = self._clock.now() if isinstance(notice, Started) else None
                 if isinstance(notice, Requeued):
                     counters.add("retries")
                 elif isinstance(notice, Finished):
@@ -269,7 +281,8 @@ class Client:
         self._reviewed_at = 0.0
         for ticket in self._tickets.values():
             if ticket.is_sent:
-                ticket.is_sent = ticket.is_started = False
+                ticket.interruptions += ticket.is_started
+                ticket.is_sent, ticket.started_at = False, None
                 self._unsent[ticket] = None
                 if was_up:
                     counters.add("retries")
@@ -285,12 +298,15 @@ class Client:
 
     def _on_local(self, ticket_id: int, outcome: Outcome, files: bytes) -> None:
         with_torch = self._local.release(ticket_id)
+        self._locks.release(ticket_id)
         self._reviewed_at = 0.0
         if ticket := self._tickets.get(ticket_id):
             reason, ticket.local_reason = ticket.local_reason, None
             assert reason is not None
             if outcome.verdict is not Verdict.BUILT:
-                self._failed(ticket, outcome, is_last=with_torch)
+                if is_at_limit := failures.met_process_limit(outcome):
+                    self._local.close_idle()  # Inductor is about to need processes for its own build.
+                self._failed(ticket, outcome, is_last=with_torch or is_at_limit)
                 return
             accounts.built_here(ticket, outcome, reason)
             if store := ticket.order.store:
@@ -326,6 +342,9 @@ class Client:
     def _review(self) -> None:
         if lost := self._remote.silence():
             self._on_lost(lost.cause)
+        if self._clock.now() - self._calls_checked_at > _TICK_S:
+            self._calls_checked_at = self._clock.now()
+            self._calls.fail_overdue()
         if self.is_up and self._clock.now() - self._tallied_at > _TALLY_S and (news := counters.news()):
             self._tallied_at = self._clock.now()
             self._remote.send(Tally(news))
@@ -359,7 +378,6 @@ class Client:
         status = self._remote.status
         if any(ticket.is_started for ticket in self._tickets.values()):
             self._stalled_since = now
-        cores = len(os.sched_getaffinity(0))
         for ticket in sorted(self._tickets.values(), key=_urgency):
             is_guess = ticket.order.priority is Priority.SPECULATIVE
             if is_guess and not ticket.is_started and now - ticket.made_at > _KEEP_GUESS_S:
@@ -374,20 +392,29 @@ class Client:
                 continue
             if cause:
                 counters.warn_once(reason, f"building kernels on this machine, because {cause}")
-            slots = cores
+            cores_in_use = 0
             if reason == "cluster_busy" and status and now - self._stalled_since < fallback.QUEUED_S:
-                slots -= status.workers_here  # The queue is moving, on these very cores.
-            if self._local.running < slots:
-                ticket.local_reason = reason
-                self._was_passed_over |= reason == "cluster_busy"
-                self._local.start(ticket.id, ticket.order, with_torch=bool(ticket.failures))
+                cores_in_use = status.workers_here  # The queue is moving, on these very cores.
+            has_room = self._local.has_room(ticket.order.job.toolchain, cores_in_use)
+            if has_room and self._locks.try_acquire(ticket, now):
+                self._build_here(ticket, reason)
+
+    def _build_here(self, ticket: Ticket, reason: str) -> None:
+        if archive.is_installed(ticket.order.destination):
+            self._locks.release(ticket.id)
+            accounts.built_by_another_process(ticket, Outcome(Verdict.BUILT, socket.gethostname()))
+            self._end(ticket, 0.0)
+        else:
+            ticket.local_reason = reason
+            self._was_passed_over |= reason == "cluster_busy"
+            self._local.start(ticket.id, ticket.order, with_torch=bool(ticket.failures))
 
 
 def _urgency(ticket: Ticket) -> Priority:
     return ticket.order.priority
 
 
-def _abandon(build: Build) -> None:
+def _abandon(build: Build, why: fallback.Obstacle) -> None:
     if not build.done():
-        closed = failures.without_fallback(_SHUT_DOWN)
-        build.set_exception(BuildInProcessError("shut_down") if build.order.settings.fallback else closed)
+        closed = failures.without_fallback(why.cause)
+        build.set_exception(BuildInProcessError(why.reason) if build.order.settings.fallback else closed)

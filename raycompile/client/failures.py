@@ -1,5 +1,6 @@
 """What to tell the user about a job that was not built."""
 
+import re
 import shlex
 import textwrap
 from collections.abc import Sequence
@@ -19,6 +20,16 @@ REASONS = {
     Verdict.UNFIT: "worker_failed",
 }
 
+PROCESS_LIMIT = "process_limit"
+
+# How Python, shells, compilers and thread libraries report a fork or a thread that the kernel refused.
+_REFUSED = re.compile(r"Resource temporarily unavailable|can't start new thread|[Cc]an(not|'t) fork")
+
+
+def met_process_limit(outcome: Outcome) -> bool:
+    """Whatever its verdict, such an outcome says nothing about the kernel."""
+    return _REFUSED.search(outcome.detail) is not None
+
 
 def summary(outcome: Outcome) -> str:
     lines = outcome.detail.strip().splitlines() or [outcome.verdict.value]
@@ -34,10 +45,12 @@ def without_fallback(cause: str) -> ClusterUnavailableError:
 def error_for(order: Order, failures: Sequence[Outcome]) -> Exception:
     """The error that ends a job after these tries."""
     last = failures[-1]
-    if last.verdict is Verdict.REJECTED:
+    if last.verdict is Verdict.REJECTED and not met_process_limit(last):
         return RejectedKernelError(last)
     # If the last try says nothing of the kernel, an earlier one may still show that it is dangerous.
     for outcome in reversed(failures):
+        if met_process_limit(outcome):
+            continue
         if outcome.verdict is Verdict.CRASHED:
             what = f"Building {order.job.name} crashed every process that tried it"
             return WorkerCrashError(_explain(what, order, outcome, failures))
@@ -46,7 +59,7 @@ def error_for(order: Order, failures: Sequence[Outcome]) -> Exception:
             what = f"Building {order.job.name} took longer than compile_timeout_s={limit:g}"
             return CompileTimeoutError(_explain(what, order, outcome, failures))
     if order.settings.fallback:
-        return BuildInProcessError("needs_this_process")
+        return BuildInProcessError(PROCESS_LIMIT if met_process_limit(last) else "needs_this_process")
     return without_fallback(f"Node {last.host} could not build {order.job.name}:\n{last.detail.strip()}")
 
 

@@ -5,12 +5,21 @@ from typing import NamedTuple
 from raycompile.client import failures
 from raycompile.client.remote import Remote
 from raycompile.client.ticket import Ticket
+from raycompile.settings import Settings
 
 QUEUED_S = 2.0
 _STORE_S = 3.0
 
 # Workers for CUTLASS and the like start only when asked. Building here meanwhile would double the memory.
 _HEAVY_S = 15.0
+
+# A worker stops a build at compile_timeout_s. This is the time on top, for the result to reach us.
+_DELIVERY_S = 120.0
+
+# However long builds may take, one is also started here after this. The first result wins.
+_LONGEST_BUILD_S = 1800.0
+
+_MOST_INTERRUPTIONS = 8
 
 
 class Obstacle(NamedTuple):
@@ -21,6 +30,14 @@ class Obstacle(NamedTuple):
     """What to tell the user, unless it is too ordinary for a warning."""
 
 
+def _overdue(settings: Settings, running_s: float) -> Obstacle | None:
+    build_s = settings.compile_timeout_s
+    limit_s = (min(build_s, _LONGEST_BUILD_S) if settings.fallback else build_s) + _DELIVERY_S
+    if running_s > limit_s:
+        return Obstacle("result_overdue", f"a worker took a job, and no result came in {limit_s:.0f} s")
+    return None
+
+
 def obstacle(ticket: Ticket, remote: Remote, now: float, stalled_since: float) -> Obstacle | None:
     """``stalled_since`` is when this client last saw the cluster work for it, or had nothing to ask."""
     settings, toolchain = ticket.order.settings, ticket.order.job.toolchain
@@ -29,8 +46,10 @@ def obstacle(ticket: Ticket, remote: Remote, now: float, stalled_since: float) -
         return Obstacle(failures.REASONS[ticket.failures[0].verdict])
     if ticket.refusal is not None:
         return Obstacle("job_too_large", ticket.refusal)
-    if ticket.is_started:
-        return None
+    if ticket.interruptions >= _MOST_INTERRUPTIONS:
+        return Obstacle("worker_lost", f"the cluster was lost {ticket.interruptions} times during one build")
+    if ticket.started_at is not None:
+        return _overdue(settings, now - ticket.started_at)
     if status is not None and toolchain in status.unfit:
         return Obstacle(
             "no_matching_node", f"no node of the cluster can build them: {status.unfit[toolchain]}"

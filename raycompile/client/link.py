@@ -4,16 +4,16 @@ import contextlib
 import json
 import os
 import queue
+import signal
 import socket
-import subprocess
 import sys
-import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from raycompile.client import logs
-from raycompile.jobs.protocol import Hello, Lost, Notice, Request
-from raycompile.processes import Helper, tail
+from raycompile.jobs.protocol import AlarmSet, Hello, Lost, Notice, Request
+from raycompile.processes import Helper, start_thread, tail
 
 _PACKAGE_FIELDS = ("pip", "uv", "conda", "py_executable", "image_uri")
 _EXIT_S = 7.0  # It may have a last graph to store.
@@ -25,7 +25,8 @@ def _hello(address: str | None, may_start: bool) -> Hello:
     runtime_env: Mapping[str, Any] = {}
     with contextlib.suppress(ValueError, KeyError, TypeError):  # Set by `ray job submit`.
         runtime_env = dict(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["runtime_env"])
-    ray = sys.modules.get("ray")
+    # A module of the user's own may be named ray. Only the real one has this extension.
+    ray = sys.modules.get("ray") if "ray._raylet" in sys.modules else None
     if hasattr(ray, "is_initialized") and ray is not None and ray.is_initialized():
         if ray.util.client.ray.is_connected():
             own_cluster = "ray://" + ray.util.client.ray.get_context().client_worker._conn_str
@@ -43,46 +44,62 @@ class Link:
     def __init__(
         self, address: str | None, deliver: Callable[["Link", list[Notice]], None], may_start: bool = True
     ) -> None:
-        hello = _hello(address, may_start)
+        """Raises OSError if the sidecar, or a thread for it, cannot start."""
+        self._hello = _hello(address, may_start)
         self._deliver = deliver
-        self._helper = Helper("raycompile.cluster.sidecar", os.environ, logs.new())
-        self._helper.connection.send(hello)
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="raycompile-writer", daemon=True)
-        self._writer.start()
-        threading.Thread(target=self._read, name="raycompile-reader", daemon=True).start()
+        self._helper = Helper("raycompile.cluster.sidecar", os.environ, logs.new(), runs_user_code=False)
+        try:
+            self._writer = start_thread("raycompile-writer", self._write)
+            start_thread("raycompile-reader", self._read)
+        except OSError:
+            self.close()
+            self._helper.close()
+            raise
 
     def send(self, request: Request) -> None:
         self._outbox.put(request)
 
     def close(self) -> None:
-        """Let the sidecar say goodbye to the cluster, and kill it if it will not."""
-        self._helper.hang_up()
+        """Send what is queued and let the sidecar say goodbye to the cluster. Kill it if it will not."""
+        connection = self._helper.connection
+        connection.deadline = min(connection.deadline, time.monotonic() + _EXIT_S)
         self._outbox.put(None)
 
     def wait_closed(self) -> None:
         self._writer.join(2 * _EXIT_S)
 
     def _write(self) -> None:
-        while True:
+        connection = self._helper.connection
+        with contextlib.suppress(OSError):  # The reader reports it.
+            connection.send(self._hello)
+        is_closed = False
+        while not is_closed:
             batch = [self._outbox.get()]
             while not self._outbox.empty():
                 batch.append(self._outbox.get())
-            if any(request is None for request in batch):
-                break
-            with contextlib.suppress(OSError):  # The reader reports it.
-                self._helper.connection.send(batch)
-        try:
-            self._helper.process.wait(_EXIT_S)
-        except subprocess.TimeoutExpired:
-            self._helper.process.kill()
-            self._helper.process.wait()
+            requests = [request for request in batch if request is not None]
+            is_closed = len(requests) < len(batch)
+            with contextlib.suppress(OSError):
+                if requests:
+                    connection.send(requests)
+        connection.hang_up()
+        self._helper.end(grace_s=max(0.0, connection.deadline - time.monotonic()))
 
     def _read(self) -> None:
+        alarm = None
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self._deliver(self, self._helper.connection.recv())
-        last_line = tail(self._helper.output).rpartition("\n")[2]
-        self._deliver(self, [Lost(f"the sidecar process ended. {last_line}".strip())])
-        self._writer.join()
+                message = self._helper.connection.recv()
+                if isinstance(message, AlarmSet):
+                    alarm, message = message, []
+                self._deliver(self, message)
+        self.close()
+        self.wait_closed()
+        if alarm is not None and self._helper.process.returncode == -signal.SIGALRM:
+            cause = alarm.cause
+        else:
+            last_line = tail(self._helper.output).rpartition("\n")[2]
+            cause = f"the sidecar process ended. {last_line}".strip()
+        self._deliver(self, [Lost(cause)])
         self._helper.close()

@@ -1,18 +1,25 @@
 """Builders on this machine, for the work that the cluster does not do."""
 
+import contextlib
 import itertools
+import math
 import socket
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from raycompile import machine
 from raycompile.client.ticket import Order
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.toolchain import Toolchain
+from raycompile.processes import start_thread
 from raycompile.workers.builder import Builder
 
 _THREAD = "raycompile-local"
+_USUAL_BUILD_BYTES = 2**29  # A builder, and a compiler that has read torch's headers.
+_MEASURE_EVERY_S = 1.0
 
 
 class LocalBuilders:
@@ -24,17 +31,34 @@ class LocalBuilders:
         self._busy: dict[int, Builder] = {}
         self._names: dict[int, str] = {}
         self._starting: dict[Builder, threading.Thread] = {}
+        self._aborted: set[int] = set()
+        self._cores, self._bytes, self._measured_at = 1, 0.0, -math.inf
 
-    @property
-    def running(self) -> int:
-        return len(self._busy)
+    def has_room(self, toolchain: Toolchain, cores_in_use: int = 0) -> bool:
+        """Whether one more build fits this rank's share of the host. One alone may exceed the memory.
+
+        ``cores_in_use`` are those that the cluster's workers take on this host.
+        """
+        self._measure()
+        if len(self._busy) >= self._cores - math.ceil(cores_in_use / machine.ranks_here()):
+            return False
+        reserved = sum(_bytes_for(builder.toolchain) for builder in self._busy.values())
+        return not self._busy or reserved + _bytes_for(toolchain) <= self._bytes
+
+    def _measure(self) -> None:
+        """Not while builds run, whose memory would count twice: as used, and as reserved."""
+        if not self._busy and time.monotonic() - self._measured_at > _MEASURE_EVERY_S:
+            self._cores, self._bytes = max(1, int(machine.cores_per_rank())), machine.spare_bytes_per_rank()
+            self._measured_at = time.monotonic()
 
     def prepare(self, toolchain: Toolchain, count: int) -> None:
+        self._measure()
+        count = int(min(count, self._cores, max(1, self._bytes / _bytes_for(toolchain))))
         have = sum(builder.toolchain == toolchain for builder in (*self._idle, *self._busy.values()))
-        for builder in [Builder(toolchain) for _ in range(count - have)]:
-            self._idle.append(builder)
-            self._starting[builder] = threading.Thread(target=builder.prepare, name=_THREAD, daemon=True)
-            self._starting[builder].start()
+        with contextlib.suppress(OSError):  # A build that meets the limit on threads reports it.
+            for builder in [Builder(toolchain) for _ in range(count - have)]:
+                self._starting[builder] = start_thread(_THREAD, builder.prepare)
+                self._idle.append(builder)
 
     def start(self, ticket: int, order: Order, with_torch: bool) -> None:
         kind = (order.job.toolchain, with_torch)
@@ -46,39 +70,56 @@ class LocalBuilders:
         self._busy[ticket] = builder
         names = (f"local-{number}" for number in itertools.count())
         self._names[ticket] = next(name for name in names if name not in self._names.values())
-        threading.Thread(target=self._build, args=(ticket, order, builder), name=_THREAD, daemon=True).start()
+        try:
+            start_thread(_THREAD, lambda: self._build(ticket, order, builder))
+        except OSError as error:
+            self._on_done(ticket, _unable(error), b"")
 
     def release(self, ticket: int) -> bool:
         """Call this for each report. Returns whether that build had real torch."""
         del self._names[ticket]
+        self._aborted.discard(ticket)
         self._idle.append(builder := self._busy.pop(ticket))
         return builder.with_torch
 
     def abort(self, ticket: int) -> None:
+        self._aborted.add(ticket)
         self._busy[ticket].abort()
 
     def close_idle(self) -> None:
         while self._idle:
-            (builder := self._idle.pop()).abort()
-            self._wait_for_start(builder)
+            builder = self._idle.pop()
+            thread = self._starting.pop(builder, None)
+            while thread is not None and thread.is_alive():  # It may have had no child to abort yet.
+                builder.abort()
+                thread.join(0.1)
             builder.close()
 
     def close(self) -> None:
-        for builder in self._busy.values():
-            builder.abort()
+        for ticket in self._busy:
+            self.abort(ticket)
         self.close_idle()
 
-    def _wait_for_start(self, builder: Builder) -> None:
-        if thread := self._starting.pop(builder, None):
-            thread.join()
-
     def _build(self, ticket: int, order: Order, builder: Builder) -> None:
-        self._wait_for_start(builder)
+        if thread := self._starting.pop(builder, None):
+            thread.join()  # Builder.prepare has a time limit.
         files = b""
         try:
-            outcome, files = builder.build(order.job, order.settings.compile_timeout_s)
+            outcome = builder.prepare()
+            if ticket in self._aborted:  # Possibly before the builder had a child to kill.
+                outcome = Outcome(Verdict.LOST, socket.gethostname())
+            if outcome is None:
+                outcome, files = builder.build(order.job, order.settings.compile_timeout_s)
             if outcome.verdict is Verdict.BUILT:
                 archive.install(files, order.destination)
         except Exception as error:  # Whatever it is, the ticket must hear of it.
-            outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=f"{type(error).__name__}: {error}")
+            outcome = _unable(error)
         self._on_done(ticket, replace(outcome, worker=self._names[ticket]), files)
+
+
+def _bytes_for(toolchain: Toolchain) -> int:
+    return toolchain.memory or _USUAL_BUILD_BYTES
+
+
+def _unable(error: Exception) -> Outcome:
+    return Outcome(Verdict.UNABLE, socket.gethostname(), detail=f"{type(error).__name__}: {error}")

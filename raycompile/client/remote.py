@@ -38,6 +38,8 @@ class Remote:
 
         self.was_ever_up = False
 
+        self.up_since = 0.0
+
         self.has_store = False
         """This sidecar has answered a look-up. The first may have to wait for actors to start."""
 
@@ -69,6 +71,8 @@ class Remote:
         self._heard_at = self._clock.now()
         for notice in notices:
             if isinstance(notice, Status):
+                if self.status is None:
+                    self.up_since = self._heard_at
                 self.status, self.down_because, self.was_ever_up = notice, None, True
                 self._retry_s = _FIRST_RETRY_S
         return notices

@@ -64,7 +64,12 @@ class Ticket:
     awaited_at: float | None = None
 
     is_sent: bool = False
-    is_started: bool = False
+
+    started_at: float | None = None
+    """Set while a worker has it."""
+
+    interruptions: int = 0
+    """How often the cluster was lost while a worker had it."""
 
     may_be_stored: bool = False
     """The store has been asked, and has not answered."""
@@ -77,6 +82,13 @@ class Ticket:
 
     local_reason: str | None = None
     """Set while a local builder has it."""
+
+    locked_out_at: float | None = None
+    """When it first found another process building the same files."""
+
+    @property
+    def is_started(self) -> bool:
+        return self.started_at is not None
 
     @property
     def name(self) -> tuple[str, str]:

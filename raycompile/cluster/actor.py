@@ -15,6 +15,8 @@ from raycompile.workers.builder import Builder, build_aside
 # A graph can mix Triton and C++, and two jobs with different settings can share a cluster.
 _BUILDERS_KEPT = 2
 
+_QUERY_S = 60.0  # nvidia-smi hangs on a GPU that has fallen off the bus.
+
 
 class CompileActor:
     """One CPU slot, and the builders that use it."""
@@ -78,7 +80,7 @@ class TuningActor:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Makes CUDA number GPUs as nvidia-smi does.
         query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=name", "--format=csv,noheader"]
-        return subprocess.check_output(query, text=True).strip()
+        return subprocess.check_output(query, text=True, timeout=_QUERY_S).strip()
 
     def prepare(self, toolchain: Toolchain) -> Outcome | None:
         return self._builder_for(toolchain).prepare()

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -18,6 +19,7 @@ NAMESPACE = "raycompile"
 _JOIN_S = 9.0
 _START_S = 90.0
 _STUCK_S = 10.0
+_MOST_COORDINATORS = 3
 _ALIVE = 2  # In Ray's ActorTableData.ActorState.
 
 _PACKAGE = Path(raycompile.__file__).parent
@@ -37,6 +39,17 @@ def release() -> str:
     return f"{raycompile.__version__}-{digest.hexdigest()[:12]}"
 
 
+def _keep_runtime_env_plain() -> None:
+    """Stop Ray from adding to the ``runtime_env`` that we give it. Call this before Ray is imported.
+
+    The coordinator will outlive this job, so it must inherit nothing from it. And under ``uv run``, or with
+    a hook that sets ``working_dir``, Ray would upload this process's working folder, which is ``/``.
+    """
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    for name in ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK"):
+        os.environ.pop(name, None)
+
+
 class Connection:
     """This process as a driver of the cluster, and as a client of its coordinator."""
 
@@ -44,11 +57,12 @@ class Connection:
         """``on_found`` is told whether the cluster is the private one, and may hold up all that is slow."""
         self._release = release()
         self.client = os.urandom(8).hex()
-        # The coordinator will outlive this job, so it must inherit nothing from it.
-        os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
         with deadline(_JOIN_S, "the cluster's address could not be looked up"):
             address = discovery.find(hello)
         on_found(is_private := address is None)
+        if is_private:
+            private.use_private_environment()
+        _keep_runtime_env_plain()
         if address is None:
             with deadline(_START_S, "the private Ray instance did not start"):
                 address = self._lease_private(hello.may_start)
@@ -73,7 +87,6 @@ class Connection:
             self.coordinator = self._join(hello, node, is_private)
 
     def _lease_private(self, may_start: bool) -> str:
-        private.use_private_environment()
         self._lease = private.Lease(self._release, may_start)
         import ray  # noqa: F401  # While the instance starts.
 
@@ -82,23 +95,21 @@ class Connection:
 
     def _join(self, hello: Hello, node: str, is_private: bool) -> Any:
         import ray
-        from ray.exceptions import GetTimeoutError, RayActorError
+        from ray.exceptions import RayActorError
 
-        deaths = 0
-        while True:
+        for _ in range(_MOST_COORDINATORS):
             coordinator = self._coordinator()
+            joining = coordinator.join.remote(self.client, hello, node, is_private)
+            # A ray:// client, which has no node, cannot see an actor's state.
+            if node and _is_stuck(coordinator, joining):
+                ray.kill(coordinator)  # It would keep its name for ever.
             try:
-                joining = coordinator.join.remote(self.client, hello, node, is_private)
-                self.shelves = ray.get(joining, timeout=_STUCK_S)
-                break
-            except GetTimeoutError:
-                # One that Ray has not started yet is left alone. A stuck one would keep its name for ever.
-                if coordinator._get_local_state() == _ALIVE:
-                    ray.kill(coordinator)
-            except RayActorError:  # It died under its name, which is now free.
-                if (deaths := deaths + 1) == 3:
-                    raise
-        return coordinator
+                self.shelves = ray.get(joining)  # The caller's deadline ends this wait.
+            except RayActorError as error:  # It died under its name, which is now free.
+                last_error = error
+            else:
+                return coordinator
+        raise NoClusterError(f"the coordinator died or froze {_MOST_COORDINATORS} times: {last_error}")
 
     def _coordinator(self) -> Any:
         import ray
@@ -118,3 +129,16 @@ class Connection:
             max_concurrency=100_000,  # Every client keeps one call waiting.
         )
         return options.remote()
+
+
+def _is_stuck(coordinator: Any, joining: Any) -> bool:
+    """Wait for the answer. The time that Ray takes to start a coordinator does not count against it."""
+    import ray
+
+    starting_at = time.monotonic()
+    while not ray.wait([joining], timeout=_STUCK_S / 10)[0]:
+        if coordinator._get_local_state() != _ALIVE:
+            starting_at = time.monotonic()
+        elif time.monotonic() - starting_at > _STUCK_S:
+            return True
+    return False

@@ -10,8 +10,11 @@ import errno
 import hashlib
 import json
 import os
+import re
 import secrets
 import selectors
+import shutil
+import signal
 import socket
 import struct
 import sys
@@ -22,13 +25,18 @@ from pathlib import Path
 from typing import Any
 
 from raycompile.cluster.discovery import NoClusterError
-from raycompile.processes import Guard, give_way, start_module
+from raycompile.processes import PACKAGE, Guard, give_way, start_module
 
 LINGER_S = 3.0
 _OBJECT_STORE_BYTES = 256 * 2**20
 
-# Ray puts sockets some 75 bytes below its temp folder, and a socket's path may have 107.
-_LONGEST_TEMP_PARENT = 20
+_START_S = 120.0
+_CONNECT_S = 10.0
+
+# Ray puts sockets some 75 bytes below its temp folder, and a socket's path may have 107. It also passes the
+# folder through command lines that it splits at spaces.
+_PATH_FOR_RAY = re.compile(r"[\w./-]{1,34}", re.ASCII)
+_OTHER_TEMP_FOLDERS = "/tmp", "/var/tmp", "/dev/shm"
 
 RAY_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to 127.0.0.1, on Linux too.
@@ -67,7 +75,10 @@ class Lease:
         raise NoClusterError("the private Ray instance ended as it started")
 
     def _connect(self) -> socket.socket:
+        deadline = time.monotonic() + _CONNECT_S
         while True:
+            if time.monotonic() > deadline:  # Whoever has the name lets nobody in.
+                self._name += secrets.token_hex(4)
             with socket.socket(socket.AF_UNIX) as listener:
                 try:
                     listener.bind(self._name)
@@ -80,13 +91,19 @@ class Lease:
                             "no cluster was started on this machine, and no private instance is running"
                         )
                     listener.listen(socket.SOMAXCONN)
-                    start_module(__name__, listener.fileno(), os.environ, sys.stderr.buffer)
+                    output = sys.stderr.buffer
+                    start_module(__name__, listener.fileno(), os.environ, output, runs_user_code=False)
             connection = socket.socket(socket.AF_UNIX)
+            connection.setblocking(False)
             try:
                 connection.connect(self._name)
-            except ConnectionError:  # Bound and not yet listening, or just closed.
+            except (
+                ConnectionError,
+                BlockingIOError,
+            ):  # Not yet listening, just closed, or swamped.
                 time.sleep(0.05)
             else:
+                connection.setblocking(True)
                 if _is_ours(connection):
                     return connection
                 self._name += secrets.token_hex(4)  # Another user has taken the name.
@@ -98,16 +115,37 @@ def _is_ours(connection: socket.socket) -> bool:
     return bool(uid == os.getuid())
 
 
+def _make_folder() -> tuple[str, str]:
+    """A new folder that can hold sockets: its path, and a path to it that Ray can use."""
+    for parent in (tempfile.gettempdir(), *_OTHER_TEMP_FOLDERS):
+        folder = None
+        try:
+            for_ray = folder = tempfile.mkdtemp(prefix="rayc-", dir=parent)
+            if not _PATH_FOR_RAY.fullmatch(folder):  # The descriptor stays open for as long as Ray runs.
+                for_ray = f"/proc/{os.readlink('/proc/self')}/fd/{os.open(folder, os.O_RDONLY)}"
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.bind(f"{for_ray}/probe")
+            return folder, for_ray
+        except OSError as error:
+            last_error = error
+            if folder is not None:
+                shutil.rmtree(folder, ignore_errors=True)
+    raise last_error
+
+
 def _start_ray(folder: str, token: str) -> Any:
     # Ray's head asks cloud metadata addresses which provider it is on, unless it finds this file in HOME.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+    # Actors must run this very copy, without seeing the user's files that may lie beside it.
+    (modules := Path(folder, "modules")).mkdir()
+    (modules / PACKAGE.name).symlink_to(PACKAGE)
     os.environ.update(
         HOME=folder,
         RAY_TMPDIR=folder,
         RAY_AUTH_TOKEN=token,
         RAY_worker_niceness="0",  # With Ray's 15 more, a busy host would starve the coordinator.
         RAY_process_group_cleanup_enabled="0",  # Or each worker gets a group that the guard does not kill.
-        PYTHONPATH=os.pathsep.join(sys.path),
+        PYTHONPATH=os.pathsep.join([str(modules), *sys.path]),
     )
     from ray._private.node import Node
     from ray._private.utils import get_num_cpus
@@ -119,6 +157,7 @@ def _start_ray(folder: str, token: str) -> Any:
     cluster.add_node(
         num_cpus=max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus()))),
         object_store_memory=_OBJECT_STORE_BYTES,
+        plasma_directory=None if os.access("/dev/shm", os.W_OK) else folder,
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
@@ -131,16 +170,18 @@ def main(fd: int) -> None:
     listener = socket.socket(fileno=fd)
     listener.set_inheritable(False)
     give_way()  # Ray starts half a dozen processes at once, which must not take the driver's core.
-    temp = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="rayc-", dir=temp if len(temp) <= _LONGEST_TEMP_PARENT else "/tmp")
-    guard = Guard(os.getpgrp(), folder)  # Ray's processes are in this process's group.
     token = secrets.token_hex(32)
-    cluster = None
+    cluster = guard = None
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, _START_S)  # A keeper that is stuck would hold the name for ever.
     try:
-        cluster = _start_ray(folder, token)
+        folder, for_ray = _make_folder()
+        guard = Guard(os.getpgrp(), folder)  # Ray's processes are in this process's group.
+        cluster = _start_ray(for_ray, token)
         answer = {"address": cluster.gcs_address, "token": token}
     except Exception as error:
         answer = {"error": "".join(traceback.format_exception_only(error)).strip()}
+    signal.setitimer(signal.ITIMER_REAL, 0)
 
     events = selectors.DefaultSelector()
     events.register(listener, selectors.EVENT_READ)
@@ -158,7 +199,8 @@ def main(fd: int) -> None:
         if len(events.get_map()) > 1:
             used_at = time.monotonic()
     listener.close()
-    guard.close()
+    if guard is not None:
+        guard.close()
 
 
 def _is_whole(cluster: Any) -> bool:

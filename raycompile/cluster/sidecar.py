@@ -19,7 +19,7 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing import connection
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from raycompile.cluster.connect import Connection
 from raycompile.cluster.discovery import NoClusterError
@@ -27,6 +27,7 @@ from raycompile.cluster.store_access import StoreAccess
 from raycompile.jobs import archive
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.protocol import (
+    AlarmSet,
     Ask,
     Call,
     Cancel,
@@ -51,7 +52,13 @@ from raycompile.jobs.stored import Name, StoreSpec
 from raycompile.jobs.trial import Trial
 from raycompile.workers.builder import build_aside
 
-_FETCH_S = 15.0
+_T = TypeVar("_T")
+
+# The limits for each try at fetching a result. The first is short, since the node that holds the result may
+# have frozen, and another can build it again. The second is for a result that is slow to arrive.
+_FETCH_S = 15.0, 100.0
+
+_SEND_S = 120.0
 _GOODBYE_S = 1.0
 _LAST_WRITES_S = 5.0
 _LEAVING_S = _GOODBYE_S + _LAST_WRITES_S
@@ -66,8 +73,11 @@ class Sidecar:
         self._client = client
         self._sending = threading.Lock()
         self._leaving = threading.Lock()
-        self._outbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        self._inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        # In these two, None follows the client's last request.
+        self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._has_forwarded_all = threading.Event()
+        self._refetched: set[int] = set()
         self._store = StoreAccess(lambda cause: self._tell([StoreTrouble(cause)]))
         self._readers = ThreadPoolExecutor(8)
         self._asks: dict[int, Ask] = {}
@@ -113,7 +123,9 @@ class Sidecar:
 
     @contextlib.contextmanager
     def _deadline(self, seconds: float, cause: str) -> Iterator[None]:
-        timer = threading.Timer(seconds, self._give_up, [f"{cause} in {seconds:.0f} s"])
+        cause = f"{cause} in {seconds:.0f} s"
+        self._tell(AlarmSet(cause))
+        timer = threading.Timer(seconds, self._give_up, [cause])
         timer.start()
         # Ray holds the interpreter lock while it waits for its node. Then only the kernel can end us.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -124,7 +136,7 @@ class Sidecar:
             signal.setitimer(signal.ITIMER_REAL, 0)
             timer.cancel()
 
-    def _tell(self, notices: list[Notice]) -> None:
+    def _tell(self, notices: list[Notice] | AlarmSet) -> None:
         with self._sending, contextlib.suppress(OSError):  # _read_client deals with a client that has gone.
             self._client.send(notices)
 
@@ -199,17 +211,19 @@ class Sidecar:
                     self._asks.pop(request.ticket, None)
                 else:
                     self._outbox.put(request)
-                    if not isinstance(request, Promote | Cancel):
+                    if not isinstance(request, Promote | Cancel | None):
                         self._is_needed.set()
 
     def _say_goodbye(self) -> NoReturn:
-        self._leaving.acquire()
         threading.Timer(_LEAVING_S, os._exit, [0]).start()
+        self._leaving.acquire()
         if self._cluster is None:
             self._store.finish(_LAST_WRITES_S)
         else:
             import ray
 
+            self._inbox.put(None)
+            self._has_forwarded_all.wait(_GOODBYE_S)
             with contextlib.suppress(Exception):
                 left = self._cluster.coordinator.leave.remote(self._cluster.client)
                 self._store.finish(_LAST_WRITES_S)
@@ -223,7 +237,11 @@ class Sidecar:
         import ray
 
         while True:
-            ray.get(cluster.coordinator.send.remote(cluster.client, _next_batch(self._outbox, MOST_A_CALL)))
+            batch = _next_batch(self._outbox, MOST_A_CALL)
+            if requests := [request for request in batch if request is not None]:
+                ray.get(cluster.coordinator.send.remote(cluster.client, requests), timeout=_SEND_S)
+            if len(requests) < len(batch):
+                self._has_forwarded_all.set()
 
     def _poll(self, cluster: Connection) -> None:
         import ray
@@ -246,16 +264,21 @@ class Sidecar:
 
         if (ask := self._asks.get(finished.ticket)) is None:
             return
-        outcome = finished.outcome
+        outcome, is_last_try = finished.outcome, ask.ticket in self._refetched
+        self._refetched.discard(ask.ticket)
         try:
-            files = ray.get(finished.archive, timeout=_FETCH_S)[finished.position]
+            files = ray.get(finished.archive, timeout=_FETCH_S[is_last_try])[finished.position]
             archive.install(files, ask.destination)
             if ask.store is not None and (finished.is_late or not finished.joined):
                 self._store.put(ask.store, ask.store.name("kernels", ask.job.key), files)
-        except RayError:  # The node that held the files has gone.
-            self._tell([Requeued(ask.ticket)])
-            self._outbox.put(replace(ask, store=None))  # Or it would get the same reference again.
-            return
+        except RayError as error:
+            if not is_last_try:
+                self._refetched.add(ask.ticket)
+                self._tell([Requeued(ask.ticket)])
+                self._outbox.put(replace(ask, store=None))  # Or it would get the same reference again.
+                return
+            detail = f"Its result did not arrive, in two tries ({type(error).__name__})."
+            outcome = Outcome(Verdict.LOST, outcome.host, detail=detail)
         except (OSError, archive.ArchiveError) as error:
             outcome = Outcome(
                 Verdict.UNABLE, socket.gethostname(), detail=f"Cannot install the result: {error}"
@@ -264,7 +287,7 @@ class Sidecar:
         self._tell([replace(finished, outcome=outcome, archive=None)])
 
 
-def _next_batch(requests: "queue.SimpleQueue[Request]", most: int) -> list[Request]:
+def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:
     batch = [requests.get()]
     while not requests.empty() and len(batch) < most:
         batch.append(requests.get())

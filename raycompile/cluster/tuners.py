@@ -51,6 +51,10 @@ class _Tuner:
     model: "asyncio.Future[str] | None" = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     lenders: set[str] = field(default_factory=set)
+
+    seated: set[str] = field(default_factory=set)
+    """The clients that hold a Seat which names it. They may build candidates for long before a trial."""
+
     prepared: Toolchain | None = None
     unfit: set[Toolchain] = field(default_factory=set)
 
@@ -88,7 +92,7 @@ class Tuners:
 
     def watch(self) -> None:
         for tuner in list(self._tuners.values()):
-            if tuner.lenders or tuner.turn.locked():
+            if tuner.lenders or tuner.seated or tuner.turn.locked():
                 tuner.used_at = self._clock.now()
             elif self._clock.now() - tuner.used_at > _IDLE_S[tuner.gpu is None]:
                 self._tuners.pop(tuner.name).stop()
@@ -98,7 +102,10 @@ class Tuners:
         if marked := await self._marked_for(pool, place):
             for tuner in marked:
                 self._get_ready(tuner, place)
-            return Seat(marked[next(self._turns) % len(marked)].name, is_borrowed=False)
+            tuner = marked[next(self._turns) % len(marked)]
+            if place.may_use_gpu:
+                tuner.seated.add(client)
+            return Seat(tuner.name, is_borrowed=False)
         if not node or not place.gpu.name:
             return None
         # It takes no share of the GPU from Ray: that would wait for ever on a trainer, or block a later one.
@@ -110,7 +117,8 @@ class Tuners:
         return Seat(tuner.name, is_borrowed=True)
 
     async def measure(self, client: str, name: str, job: Job, timeout_s: float) -> Outcome:
-        tuner = self._tuners[name]
+        if (tuner := self._tuners.get(name)) is None:
+            return Outcome(Verdict.LOST, "", detail="The tuning actor was idle, and has left.")
         async with tuner.turn:
             if tuner.gpu is not None and client not in tuner.lenders:
                 return Outcome(Verdict.LOST, "", detail="The GPU is no longer lent.")
@@ -124,6 +132,8 @@ class Tuners:
 
     async def reclaim(self, client: str) -> None:
         """Returns once the memory is back, unless another rank on the same GPU still lends it."""
+        for tuner in self._tuners.values():
+            tuner.seated.discard(client)
         lent = [tuner for tuner in self._tuners.values() if client in tuner.lenders]
         for tuner in lent:
             tuner.lenders.remove(client)

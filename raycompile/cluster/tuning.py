@@ -6,7 +6,7 @@ import contextlib
 from raycompile.clock import AwakeClock
 from raycompile.cluster.decisions import Decisions
 from raycompile.cluster.tuners import Tuners
-from raycompile.jobs.protocol import Claim, Measure, Place, Publish, Question, Reclaim
+from raycompile.jobs.protocol import LONGEST_CLAIM_S, Claim, Measure, Place, Publish, Question, Reclaim
 
 _RECHECK_S = 1.0
 
@@ -37,7 +37,10 @@ class Tuning:
                     news.set()
                 return self._decisions.publish(key, client, value, self._clock.now())
             case Place():
-                return await self.tuners.place(client, pool, node, question)
+                seat = await self.tuners.place(client, pool, node, question)
+                if client not in self._clients:  # It left meanwhile, and would hold the actor for ever.
+                    await self.tuners.reclaim(client)
+                return seat
             case Measure(tuner, job, timeout_s):
                 return await self.tuners.measure(client, tuner, job, timeout_s)
             case Reclaim():
@@ -45,8 +48,9 @@ class Tuning:
         return None
 
     async def _claim(self, client: str, key: str) -> str | None:
-        while client in self._clients:
-            now = self._clock.now()
+        """Past the limit both clients decide, and the first result that is published stands."""
+        deadline = self._clock.now() + LONGEST_CLAIM_S
+        while client in self._clients and (now := self._clock.now()) < deadline:
             if (value := self._decisions.result(key, now)) is not None:
                 return value
             if self._decisions.claim(key, client, now):

@@ -28,9 +28,12 @@ from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
 
+_REPAIR_WAIT_S = 600.0  # As long as Inductor waits for its own locks.
+
 
 class _Library(NamedTuple):
     path: str
+    lock_path: str
     builders: Sequence[Any]
 
     build_here: Callable[[], None]
@@ -45,8 +48,9 @@ _library: contextvars.ContextVar[_Library | None] = contextvars.ContextVar("rayc
 _name: contextvars.ContextVar[str] = contextvars.ContextVar("raycompile_kernel_name", default="")
 
 
-def _start(session: Session, builders: Sequence[Any]) -> Build:
+def _start(session: Session, lock_path: str, builders: Sequence[Any]) -> Build:
     job, destination = cpp_jobs.job(builders)
+    destination = replace(destination, inductor_lock=lock_path)
     return session.submit(
         replace(job, name=_name.get() or job.name), destination, Priority.NEEDED, is_tuning.get()
     )
@@ -69,7 +73,7 @@ def _submit(original: Callable[..., Any], cls: Any, task: Any) -> Any:
     if not is_cpp:  # Its thread must have our scope.
         return original(cls, functools.partial(contextvars.copy_context().run, task))
     try:
-        builds = [_start(session, task.args[1])]
+        builds = [_start(session, *task.args)]
     except Exception:  # It shows again on loading.
         log.debug("cannot make a job of a C++ build", exc_info=True)
         builds = []
@@ -81,9 +85,10 @@ def _compile(original: Callable[..., None], lock_path: str, cpp_builders: Sequen
     session = scope.current()
     target = cpp_builders[-1].get_target_file_path()
     if session is not None and target.endswith(".so"):
-        _library.set(_Library(target, cpp_builders, functools.partial(original, lock_path, cpp_builders)))
+        build_here = functools.partial(original, lock_path, cpp_builders)
+        _library.set(_Library(target, lock_path, cpp_builders, build_here))
         if not os.path.exists(target):
-            build_or_count(session, lambda: _start(session, cpp_builders))
+            build_or_count(session, lambda: _start(session, lock_path, cpp_builders))
     original(lock_path, cpp_builders)
 
 
@@ -101,7 +106,9 @@ def _load(original: Callable[..., Any], cls: Any, path: str, key: str) -> Any:
     except (ImportError, OSError) as error:
         counters.warn_once("did_not_load", f"building a library again, because it does not load: {error}")
     # Ranks that share a cache folder all meet the same file, and one of them repairs it.
-    with FileLock(f"{path}.repair"):
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(TimeoutError):  # That rank is stuck, so this one repairs the file too.
+            stack.enter_context(FileLock(f"{path}.repair", timeout=_REPAIR_WAIT_S))
         with contextlib.suppress(ImportError, OSError):
             return load()
         return _repair(session, library, load)
@@ -109,6 +116,7 @@ def _load(original: Callable[..., Any], cls: Any, path: str, key: str) -> Any:
 
 def _repair(session: Session, library: _Library, load: Callable[[], Any]) -> Any:
     job, destination = cpp_jobs.job(library.builders)
+    destination = replace(destination, inductor_lock=library.lock_path)
     library.remove()
     build_or_count(session, lambda: session.submit(job, destination, Priority.AWAITED, False, afresh=True))
     library.build_here()

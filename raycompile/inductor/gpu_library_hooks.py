@@ -9,6 +9,7 @@ import math
 import os
 import shlex
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,7 +43,10 @@ def _start(session: Session, cache: Any, source: str, extension: str, extra_args
     else:
         command = shlex.split(codecache.rocm_compile_command([path], output, extension, extra_args))
         made = cpp_jobs.gpu_job("hip", [part for word in command for part in _for_these_gpus(word)], source)
-    return session.submit(*made, Priority.SLOW, is_tuning.get())
+    job, destination = made
+    key = os.path.basename(path).partition(".")[0]  # Inductor names the source and its lock by one key.
+    lock = os.path.join(codecache.get_lock_dir(), f"{key}.lock")
+    return session.submit(job, replace(destination, inductor_lock=lock), Priority.SLOW, is_tuning.get())
 
 
 def _without_libraries(command: Sequence[str]) -> list[str]:

@@ -25,6 +25,15 @@ class Destination:
     triton_index: str | None = None
     """If set, the folder is one entry of Triton's cache. It gets all the files, and this index of them."""
 
+    inductor_lock: str | None = None
+    """The file that Inductor locks while it builds this library."""
+
+    @property
+    def lock(self) -> str:
+        """The file that a process locks while it builds these files. Triton has none of its own."""
+        cache, entry = os.path.split(self.folder)
+        return self.inductor_lock or os.path.join(cache, "raycompile-locks", f"{entry}.lock")
+
 
 def pack(files: Mapping[str, bytes]) -> bytes:
     buffer = io.BytesIO()
@@ -44,6 +53,18 @@ def unpack(data: bytes) -> dict[str, bytes]:
         if name in ("", ".", "..") or "/" in name:
             raise ArchiveError(f"the result holds a file named {name!r}, which is not a plain name")
     return files
+
+
+def is_installed(destination: Destination) -> bool:
+    folder = Path(destination.folder)
+    if destination.triton_index is None:
+        paths = [folder / local for _, local in destination.names]
+    else:
+        try:
+            paths = list(json.loads((folder / destination.triton_index).read_text())["child_paths"].values())
+        except (OSError, ValueError, KeyError):
+            return False
+    return bool(paths) and all(map(os.path.exists, paths))
 
 
 def install(data: bytes, destination: Destination) -> None:

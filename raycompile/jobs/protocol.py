@@ -12,6 +12,9 @@ from raycompile.jobs.trial import Gpu
 WARM_WORKERS = 8
 """How many keep up with one process's codegen. More start when jobs queue, and each holds about 100 MB."""
 
+LONGEST_CLAIM_S = 600.0
+"""How long a Claim waits for another client's decision, however busy that client seems."""
+
 
 class Priority(enum.IntEnum):
     AWAITED = 0
@@ -184,10 +187,10 @@ class TakeStock:
     with_a_write: bool
 
 
-# The sidecar answers the last four itself.
-Question = (
-    Survey | Inspect | Claim | Publish | Place | Measure | Reclaim | Fetch | Prefetch | Keep | TakeStock
-)
+StoreQuestion = Fetch | Prefetch | Keep | TakeStock
+"""The sidecar answers these itself."""
+
+Question = Survey | Inspect | Claim | Publish | Place | Measure | Reclaim | StoreQuestion
 
 
 @dataclass(frozen=True)
@@ -263,6 +266,13 @@ class StoreTrouble:
 @dataclass(frozen=True)
 class OnItsOwn:
     """No cluster was named or found."""
+
+
+@dataclass(frozen=True)
+class AlarmSet:
+    """From a sidecar to its Link: what has gone wrong, if SIGALRM should end the sidecar from now on."""
+
+    cause: str
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,18 @@ class Visit:
     def __init__(self, address: str | None, may_start: bool) -> None:
         """``may_start`` allows a private instance to be started for it."""
         self._notices: queue.SimpleQueue[list[Notice]] = queue.SimpleQueue()
-        self._link = Link(address, lambda _link, notices: self._notices.put(notices), may_start)
         self._number = 0
         self._lost: Lost | None = None
+        self._link: Link | None = None
+        try:
+            self._link = Link(address, lambda _link, notices: self._notices.put(notices), may_start)
+        except OSError as error:
+            self._lost = Lost(f"the sidecar process did not start: {error}")
 
     def ask(self, question: Question, work_s: float = 0.0) -> Any:
         self._number += 1
-        self._link.send(Call(self._number, question))
+        if self._link is not None:
+            self._link.send(Call(self._number, question))
         deadline = time.monotonic() + _ANSWER_S + work_s
         while self._lost is None:
             try:
@@ -38,5 +43,6 @@ class Visit:
         raise ClusterUnavailableError(self._lost.cause)
 
     def close(self) -> None:
-        self._link.close()
-        self._link.wait_closed()
+        if self._link is not None:
+            self._link.close()
+            self._link.wait_closed()

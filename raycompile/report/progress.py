@@ -7,7 +7,8 @@ import sys
 import threading
 import time
 
-from raycompile.report import launch
+from raycompile import machine
+from raycompile.processes import start_thread
 from raycompile.report.counters import FALLBACK, counters
 
 log = logging.getLogger("raycompile")
@@ -18,7 +19,7 @@ _REDRAW_S = 0.25
 
 def has_audience() -> bool:
     with contextlib.suppress(AttributeError, ValueError):  # There is none, or it is closed.
-        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and launch.rank() == 0
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and machine.rank() == 0
     return False
 
 
@@ -27,16 +28,17 @@ class Progress:
         self._name = "".join(letter if letter.isprintable() else "?" for letter in name)
         self._began, self._before = time.monotonic(), counters.tally()
         self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._show, name="raycompile-progress", daemon=True)
+        self._thread: threading.Thread | None = None
         if is_shown:
-            self._thread.start()
+            with contextlib.suppress(OSError):  # At the limit on threads, the compile goes on unseen.
+                self._thread = start_thread("raycompile-progress", self._show)
 
     def close(self, verb: str) -> None:
         self._is_over.set()
         if (seconds := time.monotonic() - self._began) < _MOMENT_S:
             return
         summary = f"raycompile: {verb} {self._name} in {seconds:.1f} s: {self._counts()}"
-        if self._thread.ident is None:
+        if self._thread is None:
             log.info("%s", summary)
             return
         self._thread.join()

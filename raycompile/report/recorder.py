@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import raycompile
-from raycompile.report import launch
+from raycompile import machine
 from raycompile.report.counters import counters
 
 FORMAT = 1
@@ -52,7 +52,7 @@ class Recorder:
                 "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
                 "program": os.path.basename(sys.argv[0]) if sys.argv else "",
                 "host": host,
-                "rank": launch.rank(),
+                "rank": machine.rank(),
                 "began": time.time(),
             }
             self._events, self._has_failed = [heading] if folder else [], False

@@ -8,13 +8,11 @@ import os
 import socket
 import subprocess
 import tempfile
-import threading
 import time
-from multiprocessing.connection import Connection
 
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.toolchain import MismatchError, Toolchain
-from raycompile.processes import Guard, Helper, describe_exit, tail
+from raycompile.processes import Guard, Helper, describe_exit, start_thread, tail
 from raycompile.workers.serve import Setup, build_environment
 
 _START_TIMEOUT_S = 300.0
@@ -38,37 +36,38 @@ class _Child:
         self._helper = Helper("raycompile.workers.serve", env)
         # Named here and made by the child, so that it never exists without a guard.
         scratch = os.path.join(tempfile.gettempdir(), f"raycompile-build-{os.urandom(6).hex()}")
-        self.guard = Guard(self._helper.process.pid, scratch)
+        try:
+            self._guard = Guard(self._helper.process.pid, scratch)
+        except OSError:
+            self._helper.close()
+            raise
         self.setup = Setup(toolchain.kind, places, with_torch, scratch)
         self.is_ready = False
         self.first_size: int | None = None
 
-    @property
-    def connection(self) -> Connection:
-        return self._helper.connection
-
     def call(self, message: object, timeout_s: float) -> object:
         self._helper.output.truncate(0)
-        deadline = time.monotonic() + timeout_s
+        connection = self._helper.connection
+        connection.deadline = time.monotonic() + timeout_s
         try:
-            self.connection.send(message)
-            while not self.connection.poll(min(60.0, max(0.0, deadline - time.monotonic()))):
-                if time.monotonic() >= deadline:
-                    raise BuilderError(Verdict.TIMED_OUT, tail(self._helper.output))
-            return self.connection.recv()
+            connection.send(message)
+            return connection.recv()
+        except TimeoutError:
+            raise BuilderError(Verdict.TIMED_OUT, tail(self._helper.output)) from None
         except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._helper.process.wait(2)  # Let it die of its own cause.
-            self.guard.close()
-            how = describe_exit(self._helper.process.wait())
+            how = describe_exit(self._helper.end(grace_s=2))  # Let it die of its own cause.
             raise BuilderError(Verdict.CRASHED, f"{how}\n{tail(self._helper.output)}".strip()) from None
 
     def has_exited(self) -> bool:
         """An idle child says nothing, so anything to read is its end."""
-        return self.connection.poll()
+        return self._helper.connection.poll()
+
+    def abort(self) -> None:
+        self._guard.trip()
+        self._helper.connection.hang_up()  # Wakes ``call`` even if the guard has been killed.
 
     def close(self) -> None:
-        self.guard.close()
+        self._guard.close()
         self._helper.close()
 
 
@@ -79,7 +78,8 @@ def build_aside(job: Job) -> None:
         with contextlib.closing(Builder(job.toolchain)) as builder:
             builder.build(job, _START_TIMEOUT_S)
 
-    threading.Thread(target=build, name="raycompile-header", daemon=True).start()
+    with contextlib.suppress(OSError):  # The first build that needs the header then makes it.
+        start_thread("raycompile-header", build)
 
 
 class Builder:
@@ -106,7 +106,7 @@ class Builder:
                 self._child.is_ready = True
         except MismatchError as error:
             return Outcome(Verdict.UNFIT, self._host, detail=str(error))
-        except (BuilderError, OSError) as error:
+        except (BuilderError, OSError, subprocess.TimeoutExpired) as error:
             self.close()
             return Outcome(Verdict.LOST, self._host, detail=f"The builder did not start. {error}")
         return None
@@ -134,7 +134,7 @@ class Builder:
     def abort(self) -> None:
         """End the running build, from any thread."""
         if child := self._child:
-            child.guard.trip()
+            child.abort()
 
     def close(self) -> None:
         child, self._child = self._child, None

@@ -14,6 +14,7 @@ from raycompile.processes import own_folder
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 2 * 2**30
+_LOCK_WAIT_S = 60.0  # The builder that holds the lock may be frozen.
 
 
 def precompiled(header: str, command: Sequence[str], toolchain_key: str, temp: Path) -> str:
@@ -22,7 +23,7 @@ def precompiled(header: str, command: Sequence[str], toolchain_key: str, temp: P
         folder = own_folder(temp, "raycompile-headers")
         name = hashlib.sha256(repr((header, command, toolchain_key)).encode()).hexdigest()[:32]
         source, compiled = folder / f"{name}.h", folder / f"{name}.h.gch"
-        with FileLock(folder / f"{name}.lock"):
+        with FileLock(folder / f"{name}.lock", timeout=_LOCK_WAIT_S):
             if not compiled.exists():
                 source.write_text(f"#include <{header}>\n")
                 partial = folder / f"{name}.partial"

@@ -107,9 +107,11 @@ def test_it_contacts_nothing_outside(shop, plain_env):
 
 
 @pytest.mark.skipif(not can_hide_folders(), reason="needs mount namespaces")
-def test_it_works_with_a_small_dev_shm_and_a_long_tmpdir(shop, plain_env):
-    (temp := shop.folder / ("long" * 40)).mkdir()
-    small = [*UNSHARE, "sh", "-ec", 'mount -t tmpfs -o size=64m none /dev/shm; exec "$@"', "sh"]
+def test_it_works_with_a_small_dev_shm_a_read_only_tmp_and_an_awkward_tmpdir(shop, plain_env):
+    (temp := shop.folder / ("it's löng: $a,b;" * 10)).mkdir()
+    mounts = 'mount -t tmpfs -o size=64m none /dev/shm; mount --bind "$0" "$0"; '
+    mounts += "mount --rbind /tmp /tmp; mount -o remount,bind,ro /tmp; "
+    small = [*UNSHARE, "sh", "-ec", mounts + 'exec "$@"', shop.folder]
     script = shop.script("assert answer(shop.submit(1)) == 1 == raycompile.stats().compiled_remote")
     subprocess.run([*small, *script], env={**plain_env, "TMPDIR": str(temp)}, check=True, timeout=120)
     eventually(lambda: [it.name for it in temp.iterdir()] == [f"raycompile-logs-{os.getuid()}"], 20)

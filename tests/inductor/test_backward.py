@@ -159,7 +159,8 @@ def test_a_helper_needs_room(tmp_path, monkeypatch, cpu, memory, ranks, expected
     (tmp_path / "cpu.max").write_text(f"{cpu} 100000\n")
     (tmp_path / "memory.max").write_text(f"{memory}\n".replace(".0", ""))
     (tmp_path / "memory.stat").write_text("anon 2000000000\nfile 900000000\nshmem 100000000\n")
-    monkeypatch.setattr(room, "CGROUP", tmp_path)
+    monkeypatch.setattr("raycompile.machine.CGROUP", tmp_path)
+    monkeypatch.setattr("raycompile.machine.PROC", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert room.has_room() == expected

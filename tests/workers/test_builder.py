@@ -1,10 +1,13 @@
 import contextlib
 import os
+import signal
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from raycompile.jobs.job import Verdict
+from raycompile.workers import headers
 from raycompile.workers.builder import Builder
 from raycompile.workers.headers import evict
 from tests.support.cluster import named
@@ -31,6 +34,20 @@ def test_a_child_that_died_while_idle_costs_no_job(shop, builder):
     child.kill()
     os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
     assert builder.build(shop.job(1), 60)[0].verdict is Verdict.BUILT
+
+
+def test_a_frozen_child_times_out_on_a_job_too_large_for_the_socket(shop, builder):
+    builder.prepare()
+    (child,) = named(psutil.Process().children(), "raycompile.workers.serve")
+    child.send_signal(signal.SIGSTOP)
+    assert builder.build(shop.job(1, extra=" " * 2**22), 0.1)[0].verdict is Verdict.TIMED_OUT
+
+
+def test_a_header_that_stays_locked_is_included_plainly(tmp_path, monkeypatch):
+    monkeypatch.setattr(headers, "_LOCK_WAIT_S", 0.1)
+    precompiled = headers.precompiled("stddef.h", ["g++"], "key", tmp_path)
+    with FileLock(precompiled.removesuffix(".h") + ".lock"):
+        assert headers.precompiled("stddef.h", ["g++"], "key", tmp_path) == "stddef.h"
 
 
 def test_the_least_recently_used_headers_go_first(tmp_path):

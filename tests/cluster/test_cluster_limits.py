@@ -1,0 +1,96 @@
+"""The waits of a sidecar and of the coordinator end."""
+
+import asyncio
+import socket
+import subprocess
+
+import pytest
+
+from raycompile.clock import AwakeClock
+from raycompile.cluster import private, tuning
+from raycompile.cluster.discovery import NoClusterError
+from raycompile.jobs.protocol import Claim
+
+
+def run_as_driver(shop, cluster, body):
+    start = f"import pytest, ray; ray.init({cluster.address!r})\n"
+    subprocess.run(shop.script(start + body), check=True, timeout=60)
+
+
+def test_a_slow_result_arrives_and_one_that_never_comes_fails(shop, cluster):
+    body = """
+from multiprocessing import Pipe
+from raycompile.cluster import sidecar
+from raycompile.jobs import archive
+from raycompile.jobs.job import Outcome, Verdict
+from raycompile.jobs.protocol import Ask, Finished, Requeued
+
+client, theirs = Pipe()
+under_test = sidecar.Sidecar(theirs)
+
+def fetch_twice(ticket, files):
+    order = shop.order(shop.job(ticket))
+    under_test._asks[ticket] = Ask(ticket, order.job, order.destination, order.priority, 60, 1)
+    for _ in range(2):
+        under_test._install(Finished(ticket, Outcome(Verdict.BUILT, "node"), archive=files))
+    (first,), (second,) = client.recv(), client.recv()
+    assert first == Requeued(ticket)
+    return second.outcome.verdict
+
+packed = archive.pack({"k.so": b""})
+slow = ray.remote(num_cpus=0)(lambda seconds: time.sleep(seconds) or [packed])
+sidecar._FETCH_S = 0.1, 50
+assert fetch_twice(1, slow.remote(1)) is Verdict.BUILT
+sidecar._FETCH_S = 0.1, 0.2
+assert fetch_twice(2, slow.remote(600)) is Verdict.LOST
+"""
+    run_as_driver(shop, cluster, body)
+
+
+def test_joining_spares_a_coordinator_that_starts_slowly_and_gives_up_on_frozen_ones(shop, cluster):
+    body = """
+from raycompile.cluster import connect
+
+@ray.remote(num_cpus=0)
+class Coordinator:
+    def __init__(self, start_s, join_s):
+        time.sleep(start_s)
+        self.join_s = join_s
+    def join(self, *_):
+        time.sleep(self.join_s)
+
+def join(*coordinators):
+    connection = object.__new__(connect.Connection)
+    connection.client, connection._coordinator = "rank", iter(coordinators).__next__
+    return connection._join(None, "node", False)
+
+connect._STUCK_S = 2
+assert join(slow := Coordinator.remote(2, 0.5)) is slow
+connect._STUCK_S, connect._MOST_COORDINATORS = 0.2, 2
+with pytest.raises(connect.NoClusterError, match="froze 2 times"):
+    join(Coordinator.remote(0, 600), Coordinator.remote(0, 600))
+"""
+    run_as_driver(shop, cluster, body)
+
+
+def test_a_claim_stops_waiting_for_an_owner_that_never_decides(monkeypatch):
+    monkeypatch.setattr(tuning, "LONGEST_CLAIM_S", 0.1)
+    monkeypatch.setattr(tuning, "_RECHECK_S", 0.02)
+
+    async def claim_twice():
+        coordinator = tuning.Tuning(AwakeClock())
+        for client in ("owner", "other"):
+            coordinator.heard_from(client)
+            assert await asyncio.wait_for(coordinator.answer(client, "{}", "", Claim("key")), 10) is None
+
+    asyncio.run(claim_twice())
+
+
+def test_a_private_instances_name_that_lets_nobody_in_is_given_up(monkeypatch):
+    monkeypatch.setattr(private, "_CONNECT_S", 0.1)
+    lease = object.__new__(private.Lease)
+    lease._name, lease._may_start = f"\0raycompile-test-{id(lease)}", False
+    with socket.socket(socket.AF_UNIX) as holder:
+        holder.bind(lease._name)
+        with pytest.raises(NoClusterError, match="no private instance is running"):
+            lease._connect()
