@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from raycompile.jobs.toolchain import Places
+from raycompile.jobs.places import Places
 from tests.support.cluster import CORES, LocalCluster, eventually
 from tests.support.shop import Shop
 

@@ -14,9 +14,10 @@ from raycompile.cluster.coordinator import Coordinator
 from raycompile.cluster.sidecar import MOST_A_CALL
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job, Outcome, TritonBuild, Verdict
+from raycompile.jobs.places import Places
 from raycompile.jobs.protocol import Ask, Finished, Hello, Priority
 from raycompile.jobs.stored import StoreSpec
-from raycompile.jobs.toolchain import Places, Toolchain
+from raycompile.jobs.toolchain import Toolchain
 
 TOOLCHAIN = Toolchain("triton", (), (), Places.here())
 _STORE = StoreSpec("", True, 0)

@@ -104,6 +104,11 @@ def empty_caches(tmp_path_factory, monkeypatch):
     import torch
     from torch._inductor.utils import clear_caches
 
+    from raycompile.inductor import fingerprint
+
+    # The tests' patches of Inductor, such as the simulated GPU, do not count as a user's.
+    monkeypatch.setattr(fingerprint, "STOCK", {*fingerprint.STOCK, "tests"})
+
     def empty(on_the_cluster_too=True):
         if on_the_cluster_too:
             monkeypatch.setenv("TORCH_COMPILE_CACHE_KEY_TAG", tag := secrets.token_hex(8))
@@ -142,13 +147,12 @@ def on_cluster(cluster, empty_caches):
 @pytest.fixture
 def backward_ahead(monkeypatch, caplog):
     """Any backward graph gets a helper, however small or slow. Returns a function that waits for its key."""
-    from raycompile.inductor.backward import changes, helper, hooks, room
+    from raycompile.inductor.backward import helper, hooks, room
 
     caplog.set_level(logging.DEBUG, hooks.__package__)
     monkeypatch.setattr(hooks, "FEWEST_NODES", 0)
     monkeypatch.setattr(room, "FEWEST_CORES", 0)
     monkeypatch.setattr(helper, "LEAST_SHARE", 0.001)
-    monkeypatch.setattr(changes, "STOCK", {*changes.STOCK, "tests"})  # Inductor keeps parts of the fake GPU.
 
     def started():
         eventually(lambda: all(it.key or it.has_ended for it in hooks.briefed))

@@ -17,7 +17,7 @@ from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.dependencies import MemoryDep
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from raycompile.inductor import bench, scope, search, triton_builds, triton_hooks
+from raycompile.inductor import bench, scope, search, triton_builds, triton_hooks, untrusted
 from raycompile.inductor.decision import Decision
 from raycompile.inductor.futures import HurriedFuture, KernelFuture, tuning
 from raycompile.inductor.hook import Hook
@@ -65,6 +65,8 @@ class _Searched(HurriedFuture):
                 search.shun(kernel, self._decision.unsafe)
             else:
                 winner = _adopt(kernel, found, self._is_final)
+                if not self._decision.is_trusted:
+                    untrusted.note_kernel(kernel)
                 if self._is_final and kernel.save_cache_hook:
                     took_ns = time.monotonic_ns() - self._started_at
                     self._save = partial(kernel.save_cache_hook, winner, took_ns, descends)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -14,17 +14,19 @@ from raycompile.inductor.hook import Hook, UnsupportedError
 from raycompile.inductor.sketch import describe, sketch
 from raycompile.report import activity
 from raycompile.report.counters import counters
-from raycompile.settings import Settings, misspelt_variables, resolve
+from raycompile.settings import OPTION_PREFIX, Settings, misspelt_variables, resolve
 
 log = logging.getLogger(__name__)
 _split_options = options.split
 
 
 class Backend:
+    """What torch finds under the name ``raycompile``. Dynamo compiles again for an unequal backend."""
+
     __name__ = "raycompile"
 
-    def __init__(self) -> None:
-        self._graphing: Any = None
+    # Stock's wrapper for the latest compile that used CUDA graphs.
+    _graphing: ClassVar[Any] = None
 
     def __call__(
         self,
@@ -38,7 +40,7 @@ class Backend:
 
         stock, settings = _split_options(mode, options)
         if stock.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs):
-            self._graphing = stock
+            Backend._graphing = stock
         named = {"compile_region_name": name} if name else {}
         if not _hooks_are_in(settings):
             return compile_fx(graph, example_inputs, config_patches=stock.config, **named)
@@ -60,11 +62,54 @@ class Backend:
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
-        if self._graphing is not None:
-            self._graphing.reset()
+        if Backend._graphing is not None:
+            Backend._graphing.reset()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Backend)
+
+    def __hash__(self) -> int:
+        return hash(Backend)
 
 
 backend = Backend()
+
+
+class Wrapper(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
+    """One call of ``torch.compile``. It is stock Inductor's wrapper, so that torch treats it the same.
+
+    It keeps a copy of the options, is equal to any that means the same, and has ``get_compiler_config``.
+    """
+
+    compiler_name = backend.__name__
+    compiler_fn = backend
+
+    def __init__(self, generic: Any) -> None:
+        """``generic`` is the wrapper that torch gives to a backend that it does not know."""
+        given = generic.kwargs.get("options", {})
+        stock, _ = _split_options(generic.kwargs.get("mode"), given)
+        super().__init__(None, stock.config, generic.dynamic)
+        self.name = generic.kwargs.get("name")
+        self.settings = {name: given[name] for name in given if name.startswith(OPTION_PREFIX)}
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return {"options": self.config | self.settings, "name": self.name}
+
+    def __call__(self, graph: Any, inputs: Any, *, config_patches: Mapping[str, Any] | None = None) -> Any:
+        return backend(graph, inputs, None, {**self.kwargs["options"], **(config_patches or {})}, self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Wrapper) and (self.kwargs, self.dynamic) == (other.kwargs, other.dynamic)
+
+
+def _optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """``torch.compile`` ends with this call, even the one that has just imported this module."""
+    generic: Any = kwargs.get("backend")
+    if isinstance(generic, torch._TorchCompileWrapper) and isinstance(generic.compiler_fn, Backend):
+        with contextlib.suppress(Exception):  # A bad option is raised at the first call, by the backend.
+            kwargs["backend"] = Wrapper(generic)
+    return original(*args, **kwargs)
 
 
 def serve_inductor() -> None:
@@ -90,7 +135,7 @@ def _compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     """
     frame = dict(zip(_FRAME, args, strict=False)) | kwargs
     wrapper = getattr(frame["compiler_fn"], "_torchdynamo_orig_backend", frame["compiler_fn"])
-    is_named = getattr(wrapper, "compiler_fn", None) is backend
+    is_named = isinstance(getattr(wrapper, "compiler_fn", None), Backend)
     if not is_named and not (
         scope.is_everywhere() and isinstance(wrapper, torch._TorchCompileInductorWrapper)
     ):
@@ -137,3 +182,7 @@ _FRAME = ("code", "globals", "locals", "builtins", "closure", "compiler_fn")
 # Without this hook the cluster starts with the first graph, which is only later.
 with contextlib.suppress(UnsupportedError):
     Hook("torch._dynamo.convert_frame:_compile", _FRAME, _compile_frame).prepare()()
+
+# Without this hook torch's generic wrapper stays, which calls the backend just as well.
+with contextlib.suppress(UnsupportedError):
+    Hook("torch._dynamo:optimize", (), _optimize).prepare()()

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._inductor import config
+from torch._inductor.codecache import torch_key
 
 from raycompile.client import registry
 from raycompile.inductor import triton_jobs
@@ -60,13 +61,10 @@ def warm(session: "Session") -> None:
 
 
 @functools.cache
-def _libraries() -> tuple[object, ...]:
-    driver = cudnn = None
+def _driver_version() -> list[str]:
     with contextlib.suppress(OSError):
-        driver = re.findall(r"\d+\.[\d.]+", Path("/proc/driver/nvidia/version").read_text())[:1]
-    with contextlib.suppress(RuntimeError):  # It refuses a cuDNN that torch was not built for.
-        cudnn = torch.backends.cudnn.version()
-    return driver, cudnn
+        return re.findall(r"\d+\.[\d.]+", Path("/proc/driver/nvidia/version").read_text())[:1]
+    return []
 
 
 def scope_of_results(index: int) -> str:
@@ -77,11 +75,12 @@ def scope_of_results(index: int) -> str:
         properties.multi_processor_count,
         torch.version.cuda,
         torch.version.hip,
-        _libraries(),
+        _driver_version(),
+        conditions.cudnn_version(),
     )
     may_keep = config.autotune_local_cache and not config.force_disable_caches
     tag = torch.compiler.config.cache_key_tag if may_keep else os.urandom(16)
-    return triton_jobs.toolchain().key(gpu, conditions.read(), tag)
+    return triton_jobs.toolchain().key(gpu, torch_key(), conditions.read(), tag)
 
 
 def key(scope: str, *content: object) -> str:

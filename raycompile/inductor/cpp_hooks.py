@@ -8,6 +8,7 @@ import logging
 import os
 import struct
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -166,11 +167,22 @@ def _define_kernel(
     return original(wrapper, kernel_name, kernel_body, *args, **kwargs)
 
 
+class _WidePool(ThreadPoolExecutor):
+    """It asks for more threads than stock's pool would, so it makes do with those that it can get."""
+
+    def _adjust_thread_count(self) -> None:
+        try:
+            super()._adjust_thread_count()
+        except RuntimeError:  # The limit of `ulimit -u`.
+            if not self._threads:
+                raise
+
+
 def _thread_pool(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """C++, CUDA and HIP candidates are built on these threads, which do not inherit our scope."""
     if (session := scope.current()) is None or session.is_serial:
         return original(*args, **kwargs)
-    return original(
+    return _WidePool(
         session.settings.max_workers,
         initializer=_enter_tuning,
         initargs=(contextvars.copy_context(), session),

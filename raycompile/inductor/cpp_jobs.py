@@ -14,12 +14,16 @@ from torch._inductor.codecache import write
 
 from raycompile.jobs import environment
 from raycompile.jobs.archive import Destination
+from raycompile.jobs.facts import content_fact, native_flags
 from raycompile.jobs.job import CppBuild, CppStep, Job
-from raycompile.jobs.toolchain import Places, Toolchain, native_flags, path_fact
+from raycompile.jobs.places import Places
+from raycompile.jobs.toolchain import Toolchain
 
-_FACTS = ("torch", "compiler", "C library", "Python")
-_CUDA_FACTS = ("nvcc", "host compiler", "C library")
-_HIP_FACTS = ("compiler", "C library")
+_COMPILER_FACTS = ("compiler", "compiler build", "C library")
+_ISA_FACTS = (*_COMPILER_FACTS, "torch", "torch build", "Python")
+_FACTS = (*_ISA_FACTS, "torch headers", "standard headers")
+_CUDA_FACTS = ("nvcc", "nvcc build", "host compiler", "host compiler build", "C library")
+_HIP_FACTS = (*_COMPILER_FACTS, "standard headers")
 
 _TEMPLATE_LIBRARY_BYTES = 4 * 2**30
 
@@ -38,6 +42,12 @@ def plain_header(header: str) -> str:
 def usual_toolchain() -> Toolchain:
     """What the job of a plain CPU kernel will ask for."""
     return _Translation(cpp_builder.get_cpp_compiler()).toolchain()
+
+
+def isa_facts() -> tuple[tuple[str, str], ...]:
+    """The part of the toolchain that decides which vector ISAs build. It is quicker to read than all."""
+    places = _places(cpp_builder.get_cpp_compiler(), os.environ.get("PATH"))
+    return Toolchain.describe("cpp", _ISA_FACTS, {}, places).facts
 
 
 def job(builders: Sequence[Any]) -> tuple[Job, Destination]:
@@ -150,7 +160,7 @@ class _Translation:
             return short
         if Path(path).is_relative_to(packages := Path(self._places.torch).parent):
             short = f"@torch@/../{Path(path).relative_to(packages)}"
-        self._facts.add(path_fact(short))
+        self._facts.add(content_fact(short))
         return short
 
 

@@ -41,7 +41,7 @@ def identity() -> tuple[object, ...]:
     """All that decides Inductor's vector ISA, without its probes."""
     toolchain = None
     with contextlib.suppress(torch._inductor.exc.InvalidCxxCompiler):  # A GPU graph needs none.
-        toolchain = cpp_jobs.usual_toolchain().facts
+        toolchain = cpp_jobs.isa_facts()
     capability = torch.backends.cpu.get_cpu_capability(), os.environ.get("ATEN_CPU_CAPABILITY")
     return platform.machine(), cpu_vec_isa.x86_isa_checker(), capability, _flags(), toolchain
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -20,8 +20,10 @@ from torch._inductor import config
 
 from raycompile.client import registry
 from raycompile.client.calls import NoAnswerError
+from raycompile.client.client import Client
 from raycompile.client.ticket import Build, BuildInProcessError
 from raycompile.errors import CompileTimeoutError, RaycompileError
+from raycompile.inductor import untrusted
 from raycompile.inductor.bench import AbandonedError, Bench
 from raycompile.inductor.futures import HurriedFuture, StopTuning, inductor_error
 from raycompile.inductor.session import Session
@@ -31,7 +33,6 @@ from raycompile.jobs.trial import Timing, Trial
 from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.report.recorder import recorder
-from raycompile.workers.gpu_load import LoadWatch
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,9 @@ class Decision(HurriedFuture):
         self._builds: list[Build] = []
         self._parts: list[Decision] = []
         self._seat: Seat | None = None
-        self._is_sound = True
+
+        self.is_trusted = True
+        """False if a timing was disturbed or a candidate crashed. Such a result is used, but not stored."""
 
         self.unsafe: set[object] = set()
         """The candidates that crashed or hung. They are never to be run in this process."""
@@ -72,7 +75,11 @@ class Decision(HurriedFuture):
         self._bench.decisions[self.key] = self
         # Later versions of torch keep Inductor's options in context variables.
         run = contextvars.copy_context().run
-        threading.Thread(target=run, args=[self._run], name="raycompile-decision", daemon=True).start()
+        try:
+            threading.Thread(target=run, args=[self._run], name="raycompile-decision", daemon=True).start()
+        except RuntimeError:  # This process may have no more threads.
+            counters.add_reason("no_tuning_actor")
+            self.set_result(None)
         return self
 
     def hurry(self) -> None:
@@ -92,7 +99,7 @@ class Decision(HurriedFuture):
     def take_part(self, part: "Decision") -> Any:
         """Wait for a decision that this one builds on, without hurrying it."""
         result = Future.result(part)
-        self._is_sound &= part._is_sound
+        self.is_trusted &= part.is_trusted
         return result
 
     def wants(self, build: Build) -> None:
@@ -111,7 +118,7 @@ class Decision(HurriedFuture):
         if isinstance(stop := inductor_error(build, error), StopTuning):
             raise stop
         log.debug("%s does not build: %s", build.order.job.name, error)
-        self._is_sound &= not isinstance(error, RaycompileError)
+        self.is_trusted &= not isinstance(error, RaycompileError)
         return False
 
     def start_trial(self, trial: Trial, subject: object) -> Future[Outcome]:
@@ -131,13 +138,13 @@ class Decision(HurriedFuture):
         counters.add("benchmarked_remote")
         recorder.add("timing", self._name, outcome.seconds, lane=outcome.lane)
         if outcome.timing is not None:
-            self._is_sound &= not outcome.timing.was_disturbed
+            self.is_trusted &= not outcome.timing.was_disturbed
             return outcome.timing
         if outcome.verdict is Verdict.REJECTED:
             log.debug("%s does not run as %s: %s", self._name, candidate, outcome.detail)
             return FAILED
         self.unsafe.add(candidate)
-        self._is_sound = False  # The GPU may be at fault.
+        self.is_trusted = False  # The GPU may be at fault.
         what = f"Timing {self._name} as {candidate} crashed on node {outcome.host}: {outcome.detail}"
         if outcome.verdict is Verdict.TIMED_OUT:
             counters.add("timeouts")
@@ -152,7 +159,10 @@ class Decision(HurriedFuture):
 
     def _run(self) -> None:
         try:
-            self.set_result(json.loads(self._decide()))
+            value, self.is_trusted = self._decide()
+            if not self.is_trusted:
+                untrusted.note_use()
+            self.set_result(value)
         except (AbandonedError, CancelledError):
             self.set_result(None)
         except (TimeItHereError, NoAnswerError) as error:
@@ -171,44 +181,58 @@ class Decision(HurriedFuture):
             )
             self.set_result(None)
 
-    def _decide(self) -> str:
+    def _decide(self) -> "Result":
         client = self._bench.client
-        if (found := _stored(self._session, self.key) or client.call(Claim(self.key)).result()) is not None:
+        if (found := _stored(self._session, self.key) or _claim(client, self.key)) is not None:
             counters.add("decisions_joined")
             self._session.cancel(self._builds)
-            return str(found)
+            return found
         try:
             self._seat = self._bench.ask(self._bench.place, "place", True, self).result()
             if self._seat is None:
                 raise TimeItHereError("no_tuning_actor" if self._bench.place.gpu.name else "no_room_on_gpu")
-            value = json.dumps(self._work(self))
+            value = self._work(self)
         except BaseException:
             client.call(Publish(self.key, None))
             raise
-        return _publish(self._session, self.key, value, self._is_sound)
+        return _publish(self._session, self.key, Result(value, self.is_trusted))
 
 
-def _publish(session: Session, key: str, value: str, is_sound: bool) -> str:
+class Result(NamedTuple):
+    value: Any
+    """Anything that JSON can hold."""
+
+    is_trusted: bool
+
+
+def _claim(client: Client, key: str) -> Result | None:
+    """Another rank's result, or None once the decision is this rank's to make."""
+    published = client.call(Claim(key)).result()
+    return None if published is None else Result(*json.loads(published))
+
+
+def _publish(session: Session, key: str, own: Result, may_store: bool = True) -> Result:
+    """Returns the result that all ranks use, which is the first."""
     counters.add("decisions_made")
-    standing, client = value, registry.client_for(session.settings.address)
+    client = registry.client_for(session.settings.address)
+    standing = offered = json.dumps(own)
     with contextlib.suppress(NoAnswerError):
-        standing = client.call(Publish(key, value)).result() if client.is_up else value
-    if is_sound and standing == value and config.autotune_local_cache:
-        session.keep("tuning", key, value.encode())
+        standing = client.call(Publish(key, offered)).result() if client.is_up else offered
+    if may_store and own.is_trusted and standing == offered and config.autotune_local_cache:
+        session.keep("tuning", key, json.dumps(own.value).encode())
     log.debug("decided %s: %s", key, standing)
-    return standing
+    return Result(*json.loads(standing))
 
 
-def _stored(session: Session, key: str) -> str | None:
+def _stored(session: Session, key: str) -> Result | None:
     value = session.fetch("tuning", key)
-    return None if value is None else value.decode()
+    return None if value is None else Result(json.loads(value), is_trusted=True)
 
 
-_load = LoadWatch()
-
-
-def decide_here(session: Session, key: str, index: int, measure: Callable[[], Any]) -> Any:
+def decide_here(session: Session, key: str, index: int, measure: Callable[[], Any]) -> Result:
     """Time it in this process, unless another rank does."""
+    if torch.cuda.is_current_stream_capturing():  # Only what stock Inductor would do may happen now.
+        return Result(measure(), is_trusted=False)
     client = registry.client_for(session.settings.address)
     # A sidecar is not worth starting for this, nor a coordinator worth waiting for.
     is_open, is_up = client.is_open, client.is_up
@@ -216,16 +240,18 @@ def decide_here(session: Session, key: str, index: int, measure: Callable[[], An
     if found is None and is_up:
         torch.cuda.synchronize(index)  # A collective in flight must not hold up the ranks that wait for us.
         with contextlib.suppress(NoAnswerError), activity.waiting("another rank's tuning"):
-            found = client.call(Claim(key)).result()
+            found = _claim(client, key)
     if found is not None:
         counters.add("decisions_joined")
-        return json.loads(found)
-    try:
-        with session.gpu_held(), torch.cuda.device(index):
-            value = json.dumps(measure())
-            is_sound = is_open and not _load.is_shared()
-    except BaseException:
-        if is_up:
-            client.call(Publish(key, None))
-        raise
-    return json.loads(_publish(session, key, value, is_sound))
+    else:
+        try:
+            with session.gpu_held(), torch.cuda.device(index):
+                own = Result(measure(), is_trusted=not untrusted.gpu_load.is_shared())
+        except BaseException:
+            if is_up:
+                client.call(Publish(key, None))
+            raise
+        found = _publish(session, key, own, may_store=is_open)
+    if not found.is_trusted and untrusted.is_compiling():
+        untrusted.note_use()
+    return found

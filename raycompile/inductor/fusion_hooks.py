@@ -148,7 +148,7 @@ def _time_module(
     ms = (
         measure()
         if decision is None
-        else decide_here(session, decision.key, mod.triton_.device_props.index, measure)
+        else decide_here(session, decision.key, mod.triton_.device_props.index, measure).value
     )
     return ms, mod.__file__
 

@@ -24,10 +24,10 @@ def _install() -> str | None:
     if sys.platform != "linux":
         return "raycompile supports only Linux"
     modules = ["graph_hooks", "cpp_hooks", "cpu", "gpu_library_hooks", "memory_hooks", "store_hooks"]
-    modules += ["donation", "backward.hooks"]
+    modules += ["donation", "graph_keys", "registered", "backward.hooks"]
     if has_triton_package():
         modules += ["triton_hooks", "template_hooks", "fusion_hooks", "ahead_hooks", "search_hooks"]
-        modules += ["repeat_hooks", "rehearsal", "triton_setup"]
+        modules += ["repeat_hooks", "rehearsal", "triton_setup", "untrusted"]
     try:
         hooks = [hook for name in modules for hook in importlib.import_module(f"{__package__}.{name}").HOOKS]
         steps = [hook.prepare() for hook in hooks]

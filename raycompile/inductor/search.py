@@ -1,9 +1,11 @@
 """The search for a kernel's best config: among Inductor's first choices, then by coordinate descent."""
 
+import builtins
 import copy
 import json
 import math
 import re
+import symtable
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -25,6 +27,7 @@ from raycompile.jobs.trial import Method, Timing, Trial
 from raycompile.report import activity
 
 _SEARCHED = (HeuristicType.POINTWISE, HeuristicType.REDUCTION, HeuristicType.PERSISTENT_REDUCTION)
+_LIBRARIES = {"tl", "tl_math", "libdevice", "triton_helpers", *vars(builtins)}
 _GPU_INDEX = re.compile(
     r"(type='cuda', index=|device='cuda:|_DeviceGuard\(|set_device\(|raw_stream\(|stream(?=\d))\d+"
 )
@@ -54,6 +57,13 @@ def revive(description: str, like: Any) -> Any:
     return config
 
 
+def _uses_its_modules_names(source: str) -> bool:
+    """Whether it calls a function or reads a constant beside it. Triton's hash of the kernel covers those."""
+    (function,) = symtable.symtable(source, "kernel", "exec").get_children()
+    assert isinstance(function, symtable.Function)
+    return not _LIBRARIES.issuperset(function.get_globals())
+
+
 def identity(kernel: Any, configs: Iterable[Any]) -> tuple[object, ...]:
     """Leaves out names, so that a kernel which the scheduler has tuned under others is not tuned again."""
     numbers: dict[str, int] = {}
@@ -67,6 +77,7 @@ def identity(kernel: Any, configs: Iterable[Any]) -> tuple[object, ...]:
     }
     return (
         body,
+        kernel.fn.cache_key if _uses_its_modules_names(kernel.fn.src) else None,
         meta,
         kernel.size_hints,
         search,

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from raycompile.inductor import bench, search, triton_builds, triton_hooks
+from raycompile.inductor import bench, search, triton_builds, triton_hooks, untrusted
 from raycompile.inductor.decision import decide_here
 from raycompile.inductor.futures import tuning, tuning_may_stop
 from raycompile.inductor.hook import Hook
@@ -31,6 +32,22 @@ def _key(kernel: Any, kind: str, configs: Any) -> str:
     )
 
 
+def _is_launched_in_a_capture(kernel: Any) -> bool:
+    """Then it keeps its first config for good: the CUDA graph holds on to that binary."""
+    if not torch.cuda.is_current_stream_capturing():
+        return False
+    counters.add_reason("cuda_graph_capture")
+    kernel.save_cache_hook = None  # Inductor would save that config as a winner.
+    return True
+
+
+def _decide(session: Session, kernel: Any, key: str, measure: Callable[[], Any]) -> Any:
+    found = decide_here(session, key, kernel.device_props.index, measure)
+    if not found.is_trusted:
+        untrusted.note_kernel(kernel)
+    return found.value
+
+
 def _wait(original: Callable[..., None], compiler: Any, names: dict[str, Any]) -> None:
     """A graph's kernels are loaded now, and some will soon ask for their timings one by one."""
     original(compiler, names)
@@ -49,6 +66,8 @@ def _time_all_configs(original: Callable[..., Any], kernel: Any, *args: Any, **k
     if (session := _session_for(kernel)) is None:
         return original(kernel, *args, **kwargs)
     launchers = list(kernel.launchers)
+    if _is_launched_in_a_capture(kernel):
+        return {launcher: float(rank) for rank, launcher in enumerate(launchers)}
     own: dict[Any, float] = {}
 
     def measure() -> list[float]:
@@ -58,7 +77,7 @@ def _time_all_configs(original: Callable[..., Any], kernel: Any, *args: Any, **k
 
     key = _key(kernel, "configs", [launcher.config for launcher in launchers])
     with activity.step(f"timing {kernel.fn.__name__}"):
-        timings = decide_here(session, key, kernel.device_props.index, measure)
+        timings = _decide(session, kernel, key, measure)
         used = [own[launcher] for launcher in launchers] if own else timings
         search.note_winner(kernel, launchers[used.index(min(used))].config, used)
     if own:
@@ -67,10 +86,16 @@ def _time_all_configs(original: Callable[..., Any], kernel: Any, *args: Any, **k
     return dict(zip(launchers, timings, strict=True))
 
 
-def _coordinate_descent(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
-    """This runs at a kernel's first launch, outside the compile of any graph."""
-    with tuning_may_stop(), tuning(), holding(_descending, kernel):
-        return original(kernel, *args, **kwargs)
+def _coordinate_descent(
+    original: Callable[..., Any], kernel: Any, launcher: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """This runs at each launch of a kernel, until its launcher's config is marked as found."""
+    if _session_for(kernel) is None or not _is_launched_in_a_capture(kernel):
+        with tuning_may_stop(), tuning(), holding(_descending, kernel):
+            launcher = original(kernel, launcher, *args, **kwargs)
+    # Inductor marks the config that the search returns. Ours is only equal to that of the launcher.
+    launcher.config.found_by_coordesc = True
+    return launcher
 
 
 def _descend(
@@ -103,9 +128,7 @@ def _descend(
             ahead.keep_only()
 
     with activity.step(f"searching {kernel.fn.__name__}"):
-        found = decide_here(
-            session, _key(kernel, "descent", [baseline_config]), kernel.device_props.index, measure
-        )
+        found = _decide(session, kernel, _key(kernel, "descent", [baseline_config]), measure)
         has_moved = found != search.describe(baseline_config)
         search.note_winner(
             kernel, winner := search.revive(found, baseline_config) if has_moved else baseline_config
@@ -118,7 +141,7 @@ _AUTOTUNER = "torch._inductor.runtime.triton_heuristics:CachingAutotuner."
 HOOKS = [
     Hook("torch._inductor.async_compile:AsyncCompile.wait", ("self", "scope"), _wait),
     Hook(_AUTOTUNER + "benchmark_all_configs", ("self",), _time_all_configs),
-    Hook(_AUTOTUNER + "_coordinate_descent_tuning", ("self",), _coordinate_descent),
+    Hook(_AUTOTUNER + "_coordinate_descent_tuning", ("self", "launcher"), _coordinate_descent),
     Hook(
         "torch._inductor.runtime.coordinate_descent_tuner:CoordescTuner.autotune",
         ("self", "func", "baseline_config"),

@@ -190,6 +190,8 @@ class Session:
         """The way to tuning actors for the GPU with this index."""
         if not self.may_lend or self.holds_gpu or self.is_serial or torch.version.hip:
             return None
+        if torch.cuda.is_current_stream_capturing():
+            return None
         from raycompile.inductor.bench import Bench
 
         index = torch.cuda.current_device() if index is None else index

@@ -6,24 +6,31 @@ switches hold, and a remote cache of the user's own is left as it is.
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch._functorch import config as functorch_config
 from torch._inductor import config
 
-from raycompile.inductor import cpu, scope
+from raycompile.inductor import graph_keys, scope, untrusted
 from raycompile.inductor.hook import Hook
 from raycompile.inductor.session import Session
 from raycompile.report.counters import counters
-from raycompile.workers import conditions
 
 log = logging.getLogger(__name__)
 
 _MOST_MISSES = 1000
 
+
+class _Miss(NamedTuple):
+    session: Session
+    name: str
+
+    untrusted_uses: int
+    """The count when the graph's compile began."""
+
+
 # The backward graph's entries are saved long after they were looked for, and outside any scope.
-_missed: dict[str, tuple[Session, str]] = {}
+_missed: dict[str, _Miss] = {}
 
 
 def runs_collectives() -> bool:
@@ -35,12 +42,6 @@ def runs_collectives() -> bool:
         or getattr(config.aten_distributed_optimizations, "spmd_check", False)
         or functorch_config._sync_decision_cross_ranks
     )
-
-
-def _graph_key(session: Session, key: str) -> str:
-    """Adds what Inductor's own key lacks, in one version or another."""
-    process = torch.get_num_threads(), torch.get_default_dtype(), conditions.flags()
-    return repr((session.settings.namespace_or_user, key, cpu.identity(), process))
 
 
 def _find(
@@ -57,21 +58,27 @@ def _find(
     session = scope.current()
     if found[0] is not None or not local or session is None or session.store is None:
         return found
-    if runs_collectives():
-        counters.add_reason("graph_runs_collectives")
-        return found
     _missed.pop(key, None)
     try:
-        name = _graph_key(session, key)
+        if runs_collectives():
+            raise graph_keys.NoKeyError(
+                "graph_runs_collectives", "an option runs collectives while compiling"
+            )
+        name = repr((session.settings.namespace_or_user, graph_keys.in_store(key)))
         if (content := session.fetch("graphs", name)) is not None:
             cls._write_to_local_cache(key, content)
+    except graph_keys.NoKeyError as error:
+        log.debug("not looking for %s in the store: %s", key, error)
+        counters.add_reason(error.reason)
+        return found
     except Exception:
         log.debug("cannot look for a graph in the store", exc_info=True)
+        counters.add_reason("graph_key_unknown")
         return found
     if content is not None and (hit := original(cls, key, local, None, *args, **kwargs))[0] is not None:
         counters.add("graph_cache_hits")
         return hit
-    _missed[key] = Session(session.settings), name
+    _missed[key] = _Miss(Session(session.settings), name, untrusted.uses())
     if len(_missed) > _MOST_MISSES:
         del _missed[next(iter(_missed))]
     return found
@@ -79,8 +86,11 @@ def _find(
 
 def _write(original: Callable[..., None], key: str, content: bytes) -> None:
     """An entry holds one set of guards, so the latest replaces any other."""
-    if missed := _missed.pop(key, None):
-        missed[0].keep("graphs", missed[1], content, replace=True)
+    if (miss := _missed.pop(key, None)) is not None:
+        if untrusted.uses() == miss.untrusted_uses:
+            miss.session.keep("graphs", miss.name, content, replace=True)
+        else:
+            counters.add_reason("graph_has_untrusted_timing")
     original(key, content)
 
 

@@ -314,9 +314,8 @@ def _make_benchmark_fn(
 
         which = [list(contest.entrants).index(choice.hash_key()) for choice in wanted]
         key = benches.key(contest.key, which, kwargs.get("hint_override"))
-        return dict(
-            zip(wanted, decide_here(session, key, wanted[0].layout.device.index, measure), strict=True)
-        )
+        found = decide_here(session, key, wanted[0].layout.device.index, measure)
+        return dict(zip(wanted, found.value, strict=True))
 
     return timings
 

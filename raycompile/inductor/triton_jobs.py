@@ -15,11 +15,15 @@ from triton.runtime import cache
 
 from raycompile.jobs import environment
 from raycompile.jobs.archive import Destination
+from raycompile.jobs.facts import content_fact
 from raycompile.jobs.job import Job, TritonBuild
-from raycompile.jobs.toolchain import Places, Toolchain, path_fact
+from raycompile.jobs.places import Places
+from raycompile.jobs.toolchain import Toolchain
 from raycompile.jobs.triton_hash import triton_hash
 
 BACKENDS = ("cuda", "hip")
+
+_FACTS = ("torch", "torch build", "triton", "triton build")
 
 
 def choose_tools() -> None:
@@ -57,7 +61,7 @@ def _toolchain(env: tuple[tuple[str, str], ...]) -> Toolchain:
     # Triton reads this one only as it is imported, so each job carries the value that is in force.
     portable.pop("PTXAS_OPTIONS", None)
     paths = [value for name, value in portable.items() if name.endswith("_PATH") and os.path.isabs(value)]
-    return Toolchain.describe("triton", ["torch", "triton", *map(path_fact, sorted(paths))], portable, places)
+    return Toolchain.describe("triton", [*_FACTS, *map(content_fact, sorted(paths))], portable, places)
 
 
 def is_being_debugged() -> bool:

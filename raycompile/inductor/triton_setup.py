@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import platform
+import shutil
 import sysconfig
 import threading
 from collections.abc import Callable
@@ -15,6 +16,9 @@ from triton.runtime import cache, driver
 
 from raycompile.inductor import scope, triton_jobs
 from raycompile.inductor.hook import Hook
+from raycompile.jobs import digests
+
+_COMPILERS = {"CC": "gcc", "CXX": "g++"}
 
 
 def _quietly(work: Callable[[], object]) -> None:
@@ -56,7 +60,8 @@ def _build_stub(
     if (session := scope.current()) is None or knobs.build.impl is not None:
         return build()
     suffix = sysconfig.get_config_var("EXT_SUFFIX")
-    host = suffix, platform.libc_ver(), os.environ.get("CC"), os.environ.get("CXX")
+    compilers = [shutil.which(os.environ.get(name) or usual) for name, usual in _COMPILERS.items()]
+    host = suffix, platform.libc_ver(), [path and digests.of_file(path) for path in compilers]
     key = triton_jobs.toolchain().key(name, Path(src).read_bytes(), args, kwargs, host)
     if (stored := session.fetch("kernels", key)) is not None:
         (path := Path(srcdir, name + suffix)).write_bytes(stored)

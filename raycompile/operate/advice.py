@@ -14,10 +14,12 @@ _CURES = {
     r"coordinator did not start": "See that the head has raycompile's dependencies, and read its Ray logs.",
     r"private Ray instance": "Free space in the temp folder, or set TMPDIR.",
     r"it has (torch|triton)": "Install this machine's torch and Triton wheels on that node.",
+    r"it has architecture": "Add a node with this machine's kind of CPU.",
     r"it has (compiler|nvcc)": "Install the same compiler on that node, or set CXX here to one that it has.",
-    r"it has C library": "Give that node this machine's system image.",
+    r"it has (C library|standard headers|host compiler)": "Give that node this machine's system image.",
     r"it has Python": "Install the same Python on that node, with its headers (python3-dev).",
-    r"it has path": "Put the same files at that path on the node, or drop it from CPATH or LIBRARY_PATH.",
+    r"it has content of": "Put the same files at that path on the node, or drop it from CPATH or "
+    "LIBRARY_PATH.",
     r"No space left": "Free space in the temp folder of that node.",
     r"No module named|ModuleNotFoundError": "Install raycompile's dependencies on that node.",
 }

@@ -42,6 +42,14 @@ def set_flags(values: list[object]) -> None:
             setattr(*_place(flag), value)
 
 
+@functools.cache
+def cudnn_version() -> int | None:
+    try:
+        return torch.backends.cudnn.version()  # type: ignore[no-any-return]
+    except RuntimeError:  # It refuses a cuDNN that torch was not built for.
+        return None
+
+
 def read() -> tuple[object, ...]:
     return (
         type(benchmarking.benchmarker).__name__,

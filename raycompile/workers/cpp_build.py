@@ -8,7 +8,8 @@ from pathlib import Path
 
 from raycompile.jobs import archive
 from raycompile.jobs.job import CppBatch, CppBuild, CppStep
-from raycompile.jobs.toolchain import Places, Toolchain
+from raycompile.jobs.places import Places
+from raycompile.jobs.toolchain import Toolchain
 from raycompile.workers.headers import precompiled
 from raycompile.workers.rejection import RejectedError
 

@@ -30,7 +30,7 @@ def is_shared() -> bool:
 
 
 class LoadWatch:
-    """Asks at most twice a second."""
+    """Asks at most twice a second. A single long spin may be chance, so it must be seen again."""
 
     def __init__(self) -> None:
         self._asked_at = -_FRESH_S
@@ -38,5 +38,6 @@ class LoadWatch:
 
     def is_shared(self) -> bool:
         if time.monotonic() - self._asked_at > _FRESH_S:
-            self._is_shared, self._asked_at = is_shared(), time.monotonic()
+            self._is_shared = is_shared() and (is_shared() or is_shared())
+            self._asked_at = time.monotonic()
         return self._is_shared

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from raycompile.jobs import archive, environment
 from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome, TritonBuild, Verdict
-from raycompile.jobs.toolchain import Places, Toolchain
+from raycompile.jobs.places import Places
+from raycompile.jobs.toolchain import Toolchain
 from raycompile.jobs.trial import Trial
 from raycompile.processes import give_way
 from raycompile.workers import cpp_build, triton_build

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from raycompile.jobs.job import TritonBuild
-from raycompile.jobs.toolchain import Places
+from raycompile.jobs.places import Places
 from raycompile.jobs.triton_hash import triton_hash
 from raycompile.workers import stand_ins
 from raycompile.workers.rejection import RejectedError

@@ -10,8 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from raycompile.cluster.queue import MAX_TRIES, Pool, Queue
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import CppBuild, Job, Outcome, Verdict
+from raycompile.jobs.places import Places
 from raycompile.jobs.protocol import Ask, Finished, Priority
-from raycompile.jobs.toolchain import Places, Toolchain
+from raycompile.jobs.toolchain import Toolchain
 
 TOOLCHAIN = Toolchain("cpp", (), (), Places.here())
 POOL = Pool("")

@@ -1,10 +1,14 @@
 """`torch.compile` on the CPU, where kernels are C++ and really run."""
 
 import contextlib
+import copy
 import gc
+import pickle
+import weakref
 
 import pytest
 import torch
+from torch._dynamo.utils import counters as torch_counters
 from torch._inductor import config
 from torch.testing import assert_close
 
@@ -122,3 +126,48 @@ def test_a_bad_option_is_named_with_the_nearest_valid_one(how, message):
     with pytest.raises(Exception, match=message) as raised:
         torch.compile(kernels.pointwise, backend="raycompile", **how)(torch.randn(8))
     assert isinstance(raised.value.inner_exception, raycompile.SettingError)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies_of_a_compiled_module_share_its_graph(clone):
+    model, x = kernels.Sine(), torch.randn(100)
+    compiled = torch.compile(model, backend="raycompile", options={"raycompile.progress": False})
+    torch_counters.clear()
+    for _ in range(3):
+        assert_close(clone(compiled)(x), model(x))
+    assert torch_counters["stats"]["unique_graphs"] == 1
+    assert_all_built_by_actors()
+
+
+def test_compiles_that_mean_the_same_share_a_graph_and_stock_shares_none():
+    x, graphs = torch.randn(100), []
+    torch_counters.clear()
+    for how in (
+        {"backend": "raycompile", "mode": "reduce-overhead"},
+        {"backend": "raycompile", "options": {"triton.cudagraphs": True}},
+        {"backend": "raycompile", "options": {"triton.cudagraphs": True, "raycompile.namespace": "other"}},
+        {"backend": "inductor", "mode": "reduce-overhead"},
+    ):
+        torch.compile(kernels.pointwise, **how)(x)
+        graphs.append(torch_counters["stats"]["unique_graphs"])
+    assert graphs == [1, 1, 2, 3]
+
+
+def test_the_options_are_those_of_the_call_whatever_becomes_of_the_dict():
+    options = {"cpp.simdlen": 0, "raycompile.progress": False}
+    compiled = torch.compile(kernels.pointwise, backend="raycompile", options=options)
+    assert options == {"cpp.simdlen": 0, "raycompile.progress": False}
+    options.clear()
+    assert compiled.get_compiler_config()["cpp.simdlen"] == 0
+    _, (code,) = torch._inductor.utils.run_and_get_code(compiled, torch.randn(100))
+    assert "at::vec" not in code
+    assert_all_built_by_actors()
+
+
+def test_a_compile_keeps_no_input_alive():
+    x = torch.randn(100, requires_grad=True)
+    compiled, is_alive = torch.compile(kernels.pointwise, backend="raycompile"), weakref.ref(x)
+    compiled(x).sum().backward()
+    del x
+    gc.collect()
+    assert is_alive() is None

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.testing import assert_close
 
 import raycompile
-from raycompile.inductor import scope
+from raycompile.inductor import registered, scope
 from raycompile.inductor.backward import brief, changes, hooks, room
 from raycompile.inductor.backward.gpus import Gpus
 from raycompile.inductor.backward.helper import BackwardHelper
@@ -167,7 +167,6 @@ def test_a_helper_needs_room(tmp_path, monkeypatch, cpu, memory, ranks, expected
 
 
 def test_changes_to_inductor_are_found(backward_ahead, monkeypatch):
-    compile_fx.init_backend_registration()
-    assert changes.first_change() is None
+    assert registered.find() == []
     monkeypatch.setattr(Scheduler, "can_fuse", patch := users(lambda *args: False))
-    assert changes.first_change() is patch
+    assert [addition.code for addition in registered.find()] == [patch]

@@ -11,13 +11,12 @@ import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.codecache import CUDACodeCache, ROCmCodeCache
-from torch._inductor.codegen.common import init_backend_registration
 from torch._inductor.codegen.cutlass.utils import try_import_cutlass
 from torch._inductor.exc import CUDACompileError
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
 import raycompile
-from raycompile.inductor.backward import changes
+from raycompile.inductor import registered
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.gpu_libraries import cutlass_options, rocm_options
@@ -120,8 +119,7 @@ def test_cutlass_is_not_taken_for_a_change_to_inductor(backward_ahead, tmp_path,
     with config.patch(cutlass_options(tmp_path, monkeypatch)):
         assert try_import_cutlass()
     importlib.import_module("torch._inductor.codegen.cutlass.lib_extensions.gemm_operation_extensions")
-    init_backend_registration()
-    assert changes.first_change() is None
+    assert registered.find() == []
 
 
 def test_a_hip_source_is_built_for_the_drivers_gpu(tmp_path, monkeypatch):

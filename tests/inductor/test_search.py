@@ -1,12 +1,17 @@
 """The search for pointwise and reduction kernels' configs. The GPU and its timings are simulated."""
 
+import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import raycompile
-from raycompile.inductor.search import Lookahead, neighbours, revive
+from raycompile.inductor.decision import Result
+from raycompile.inductor.search import Lookahead, identity, neighbours, revive
 from raycompile.inductor.session import Session
 from raycompile.jobs.protocol import Priority
 from raycompile.settings import resolve
@@ -81,7 +86,7 @@ def test_a_rank_that_timed_a_kernel_keeps_its_winner_if_another_published_first(
 
     def lose_the_race(session, key, index, measure):
         ours.extend(measure())
-        return [1 / ms for ms in ours]
+        return Result([1 / ms for ms in ours], is_trusted=True)
 
     monkeypatch.setattr("raycompile.inductor.search_hooks.decide_here", lose_the_race)
     compile_only(kernels.pointwise, (4096,))
@@ -118,3 +123,65 @@ def test_a_config_that_crashed_ahead_is_not_tried_at_the_first_launch(stopwatch,
     tried = [fields(call.args[1].config) for call in spy.call_args_list]
     assert len(tried) > 2
     assert BEST not in tried
+
+
+def test_a_kernel_that_was_searched_at_its_first_launch_is_not_searched_at_the_second(loaded):
+    """The second launch is the one that CUDA graphs capture."""
+    compile_only(lambda x: x.scatter(0, x.long(), x.sin()), (4096,), options=DESCEND)
+    for kernel in loaded:
+        kernel.run(stream=0)
+    after_first = raycompile.stats()
+    assert after_first.benchmarked_local
+    for kernel in loaded:
+        kernel.run(stream=0)
+    assert raycompile.stats() == after_first
+
+
+def test_a_first_launch_inside_a_capture_times_builds_and_saves_nothing(loaded, empty_caches, monkeypatch):
+    folder = empty_caches()
+    compile_only(lambda x: x.scatter(0, x.long(), x.sin()), (4096,), options=DESCEND)
+    (kernel,) = (it for it in loaded if it.inductor_meta["coordinate_descent_tuning"])
+    files, launchers = set(folder.rglob("*")), list(kernel.launchers)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        patch.setattr(torch.cuda, "synchronize", None)
+        kernel.run(stream=0)
+    kernel.run(stream=0)
+    assert kernel.launchers == launchers[:1]
+    assert set(folder.rglob("*")) == files
+    stats = raycompile.stats()
+    assert (stats.benchmarked_local, list(stats.fallback_reasons)) == (0, ["cuda_graph_capture"])
+
+
+def test_a_kernels_identity_covers_the_functions_that_it_calls():
+    source = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def combine(a, b):
+    return a %s b
+
+@triton.jit
+def %s(out):
+    tl.store(out, %s(tl.load(out), 2))
+"""
+
+    def identity_of(operator, name, called):
+        function = getattr(PyCodeCache.load(source % (operator, name, called)), name)
+        return identity(SimpleNamespace(fn=function, triton_meta={}, inductor_meta={}, size_hints=None), [])
+
+    assert identity_of("+", "kernel", "combine") != identity_of("*", "kernel", "combine")
+    assert identity_of("+", "kernel", "tl.maximum") == identity_of("*", "renamed", "tl.maximum")
+
+
+def test_without_threads_for_decisions_kernels_are_searched_at_their_first_launch(loaded, monkeypatch):
+    def start(thread, start=threading.Thread.start):
+        if thread.name == "raycompile-decision":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    compile_only(kernels.pointwise, (4096,), options=DESCEND)
+    loaded[0].run(stream=0)
+    assert (winner(loaded[0]), raycompile.stats().fallback_reasons) == (BEST, {"no_tuning_actor": 1})

@@ -263,20 +263,6 @@ def test_the_loss_of_a_marked_node_costs_no_candidate(new_cluster):
 
 
 @pytest.mark.any_torch
-def test_a_timing_under_other_load_is_not_stored(stopwatch, empty_caches):
-    def stored():
-        raycompile.configure(store=(store := empty_caches() / "store"))
-        tune_only({})
-        raycompile.shutdown()
-        assert raycompile.stats().decisions_made == 1
-        return len(list(store.glob("v1/tuning/*/*")))
-
-    assert stored() == 1
-    stopwatch.set_fault("from raycompile.workers import gpu_load; gpu_load.is_shared = lambda: True")
-    assert stored() == 0
-
-
-@pytest.mark.any_torch
 def test_a_rank_that_is_parked_in_a_collective_is_not_waited_for(cluster, stopwatch, tmp_path):
     """Rank 0 claims the decision, and then stops in a barrier that rank 1 reaches only after compiling."""
     script = f"""

@@ -1,8 +1,16 @@
+import os
+import pickle
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
-from raycompile.jobs.toolchain import MismatchError, Places, Toolchain, native_flags, path_fact
+from raycompile.jobs import digests, facts
+from raycompile.jobs.facts import content_fact, native_flags
+from raycompile.jobs.places import Places
+from raycompile.jobs.toolchain import MismatchError, Toolchain
 
 
 def torch_at(folder, version):
@@ -31,9 +39,9 @@ def test_a_mismatch_names_both_versions():
 
 
 def test_a_folder_that_only_the_asker_has_is_a_mismatch(tmp_path):
-    facts = ((path_fact(str(tmp_path / "include")), "a folder of 3 files (0)"),)
+    wanted = ((content_fact(str(tmp_path / "include")), "0123"),)
     with pytest.raises(MismatchError, match="include none"):
-        Toolchain("cpp", facts, (), Places.here()).locate()
+        Toolchain("cpp", wanted, (), Places.here()).locate()
 
 
 def test_paths_in_known_places_move_with_them():
@@ -46,3 +54,117 @@ def test_native_is_spelled_out():
     flags = native_flags(Places.here("g++").compiler)
     assert any(flag.startswith("-march=") for flag in flags)
     assert not any("native" in flag for flag in flags)
+
+
+def key_of(fact, **places):
+    """As a new process would work it out."""
+    facts.forget()
+    return Toolchain.describe("cpp", [fact], {}, replace(Places.here(), **places)).key()
+
+
+def edit_keeping_size_and_time(file):
+    before = file.stat()
+    file.write_bytes(file.read_bytes().replace(b"1", b"2"))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    ("fact", "file"),
+    [
+        ("torch build", "version.py"),
+        ("torch build", "_inductor/runtime/triton_helpers.py"),
+        ("torch build", "lib/libtorch_cpu.so"),
+        ("torch headers", "include/ATen/native/Math.h"),
+        ("triton build", "language/core.py"),
+        ("triton build", "_C/libtriton.so"),
+        (content_fact("@torch@/other"), "other/deep/header.h"),
+    ],
+)
+def test_a_package_is_known_by_its_content_wherever_it_is(tmp_path, fact, file):
+    (path := tmp_path / "here" / file).parent.mkdir(parents=True)
+    path.write_text("x = 1")
+    shutil.copytree(tmp_path / "here", tmp_path / "there")
+
+    def key(folder):
+        return key_of(fact, torch=str(tmp_path / folder), triton=str(tmp_path / folder))
+
+    assert key("here") == key("there")
+    edit_keeping_size_and_time(path)
+    assert key("here") != key("there")
+
+
+def test_a_large_folder_is_read_again_only_after_a_change(tmp_path, monkeypatch):
+    (folder := tmp_path / "include").mkdir()
+    (folder / "loop").symlink_to(folder)
+    for number in range(1001):
+        (folder / f"{number}.h").write_text("1")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    first = digests.of_folder(str(folder))
+    with monkeypatch.context() as patch:
+        patch.setattr(digests, "of_file", None)
+        assert digests.of_folder(str(folder)) == first
+    edit_keeping_size_and_time(folder / "500.h")
+    assert digests.of_folder(str(folder)) != first
+
+
+def test_a_folder_with_too_many_files_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "MAX_FILES", 2)
+    for name in "abc":
+        (tmp_path / name).touch()
+    with pytest.raises(digests.TooManyFilesError, match="more than 2 files"):
+        digests.of_folder(str(tmp_path))
+
+
+@pytest.mark.parametrize("build_id", ["sha1", "none"])
+def test_libraries_of_one_size_are_told_apart(tmp_path, build_id):
+    def digest(number):
+        command = ["g++", "-shared", f"-Wl,--build-id={build_id}", "-xc++", "-", "-o", tmp_path / "it.so"]
+        subprocess.run(command, input=f"int answer = {number};".encode(), check=True)
+        return digests.of_file(str(tmp_path / "it.so"))
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+@pytest.mark.parametrize("part", ["wrapper", "cc1plus"])
+def test_compilers_that_print_one_version_are_told_apart(tmp_path, part):
+    scripts = {"wrapper": f'exec g++ -B{tmp_path} -DFAST=1 "$@"', "cc1plus": "exit 1"}
+    for name, line in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    compiler = str(tmp_path / "wrapper")
+    before = [key_of(fact, compiler=compiler) for fact in ("compiler", "compiler build")]
+    (tmp_path / part).write_text(
+        f"#!/bin/sh\n{scripts[part].replace('=1', '=2').replace('exit 1', 'exit 2')}\n"
+    )
+    assert key_of("compiler", compiler=compiler) == before[0]
+    assert key_of("compiler build", compiler=compiler) != before[1]
+
+
+def test_a_worker_looks_again_at_files_that_have_changed(tmp_path):
+    (header := tmp_path / "header.h").write_text("1")
+    name, places = content_fact(str(header)), Places.here()
+    facts.probe(name, places)
+    header.write_text("2")
+    asked = Toolchain("cpp", ((name, digests.short(digests.of_file(str(header)))),), (), places)
+    assert asked.locate() == places
+
+
+@pytest.mark.skipif(
+    os.uname().machine != "x86_64" or not shutil.which("setarch"), reason="needs x86's setarch"
+)
+def test_a_machine_of_another_architecture_is_unfit():
+    toolchain = Toolchain.describe("triton", ["torch", "triton"], {}, Places.here())
+    script = "import pickle, sys; from raycompile.workers.builder import Builder\n"
+    script += "print(Builder(pickle.load(sys.stdin.buffer)).prepare())"
+    said = subprocess.check_output(
+        ["setarch", "i686", sys.executable, "-c", script], input=pickle.dumps(toolchain)
+    )
+    assert b"UNFIT" in said
+    assert b"it has architecture i686, and the job needs x86_64" in said
+
+
+def test_a_compiler_that_cannot_run_here_is_a_mismatch(tmp_path):
+    (foreign := tmp_path / "foreign-g++").write_bytes(b"\x7fELF" + bytes(60))
+    foreign.chmod(0o755)
+    with pytest.raises(MismatchError, match="it has compiler none"):
+        Toolchain("cpp", (("compiler", "12"),), (), Places.here(str(foreign))).locate()

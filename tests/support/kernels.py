@@ -27,6 +27,11 @@ def with_graph_break(x):
     return torch.exp(-y).sum(-1)
 
 
+class Sine(nn.Module):
+    def forward(self, x):
+        return pointwise(x)
+
+
 class _MLP(nn.Module):
     def __init__(self):
         super().__init__()

@@ -16,8 +16,9 @@ from raycompile.client import registry
 from raycompile.client.ticket import Order
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import CppBuild, CppStep, Job
+from raycompile.jobs.places import Places
 from raycompile.jobs.protocol import Priority
-from raycompile.jobs.toolchain import Places, Toolchain
+from raycompile.jobs.toolchain import Toolchain
 from raycompile.settings import Settings
 from tests.support.cluster import eventually, named
 

@@ -18,7 +18,8 @@ from torch.fx._graph_pickler import GraphPickler, Options
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _triton
 
-from raycompile.inductor.backward import changes, gpus
+from raycompile.inductor.backward import gpus
+from raycompile.inductor.fingerprint import is_users_code
 from raycompile.workers import conditions
 
 _CONFIGS = (config, torch._dynamo.config, torch._functorch.config, torch.compiler.config)
@@ -40,7 +41,7 @@ class _Pickler(GraphPickler):  # type: ignore[misc]
             )
         if isinstance(value, torch.Tensor) and not value.is_cpu:
             raise pickle.PicklingError("it has a constant on the GPU")
-        if changes.is_foreign(value):
+        if is_users_code(value):
             raise pickle.PicklingError(f"{value} is not part of torch")
         return super().reducer_override(value)
 

@@ -35,8 +35,13 @@ class BackwardHelper:
 
         self.has_ended = False
         self._writer = threading.Thread(target=self._write, name="raycompile-backward", daemon=True)
-        self._writer.start()
-        threading.Thread(target=self._read, name="raycompile-backward", daemon=True).start()
+        try:
+            self._writer.start()
+            threading.Thread(target=self._read, name="raycompile-backward", daemon=True).start()
+        except RuntimeError:  # This process may have no more threads.
+            self.stop()
+            self._outbox.put(None)
+            raise
         registry.adopt(self)
 
     def send(self, brief: bytes) -> None:

@@ -20,7 +20,7 @@ from torch._inductor.codecache import FxGraphCache
 from torch._inductor.output_code import CompiledFxGraphConstantsWithGm
 from torch._inductor.utils import any_is_symbolic
 
-from raycompile.inductor import scope
+from raycompile.inductor import registered, scope
 from raycompile.inductor.backward.helper import BackwardHelper
 from raycompile.inductor.backward.room import has_room
 from raycompile.inductor.graph_hooks import uses_gpu
@@ -140,8 +140,8 @@ def _brief(plan: _Plan, helper: BackwardHelper, kwargs: dict[str, Any]) -> None:
             raise LookupError(f"it has {node.target}")
     if any_is_symbolic(*(inputs := list(_inputs(plan).values()))):
         raise LookupError("its shapes depend on data")
-    if (change := changes.first_change()) is not None:
-        raise LookupError(f"Inductor has been given {change}")
+    if additions := registered.find():
+        raise LookupError(f"Inductor has been given {additions[0].place}")
     plan.brief = brief.begin(plan.backward, plan.extra, kwargs, plan.is_for_gpu)
     helper.send(brief.finish(plan.brief, inputs))
     briefed.append(helper)
