@@ -72,6 +72,7 @@ class Workload:
 
     def step(self, model, inputs):
         """Returns the logits, and then any gradients."""
+        torch.compiler.cudagraph_mark_step_begin()
         model.zero_grad()
         with torch.set_grad_enabled(self.trains):
             output = model(**inputs)
@@ -85,7 +86,7 @@ class Workload:
 WORKLOADS = {
     "gpt2": Workload(lambda: _gpt2(12, 4, 512), trains=True),
     "bart": Workload(_bart, trains=False, mode=TUNED),
-    "llama": Workload(lambda: _llama(4), trains=True, mode=TUNED),
+    "llama": Workload(lambda: _llama(4), trains=True, mode="max-autotune"),
     "llama-1b": Workload(lambda: _llama(22), trains=False),
     "resnet50": Workload(_resnet, trains=False, mode="reduce-overhead"),
     "one-kernel": Workload(_one_kernel, trains=False, device="cuda" if torch.cuda.is_available() else "cpu"),
