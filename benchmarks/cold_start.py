@@ -16,7 +16,7 @@ import click
 
 from raycompile.jobs.places import Places
 from tests.support.cluster import CORES, LocalCluster, eventually
-from tests.support.shop import Shop
+from tests.support.tiny_jobs import TinyJobs
 
 RAYS_NICENESS = {"RAY_worker_niceness": "15"}  # Its default, which the tests' clusters change.
 
@@ -81,11 +81,13 @@ def _private():
 def _busy():
     """Another client holds every worker throughout. Its builds sleep, as if their cores were elsewhere."""
     with LocalCluster(CORES, env=RAYS_NICENESS) as cluster, tempfile.TemporaryDirectory() as folder:
-        shop = Shop(folder)
-        shop.address = cluster.address
-        script = shop.script(f"[shop.submit(n, HANG) for n in range({2 * CORES})]; sys.stdin.read()")
+        tiny_jobs = TinyJobs(folder)
+        tiny_jobs.address = cluster.address
+        script = tiny_jobs.script(
+            f"[tiny_jobs.submit(n, HANG) for n in range({2 * CORES})]; sys.stdin.read()"
+        )
         with subprocess.Popen(script, stdin=subprocess.PIPE, env=os.environ | cluster.client_env):
-            eventually(lambda: len(shop.runs()) == CORES)
+            eventually(lambda: len(tiny_jobs.runs()) == CORES)
             yield "raycompile", {**cluster.client_env, "RAYCOMPILE_ADDRESS": cluster.address}
 
 

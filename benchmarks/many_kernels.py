@@ -42,20 +42,21 @@ def build_all(cluster, count):
         )
         from torch._inductor.codecache import PyCodeCache
 
-        from raycompile.inductor import hooks, triton_builds
-        from raycompile.inductor.session import Session
+        from raycompile.inductor import features
+        from raycompile.inductor.core.compilation import Compilation
+        from raycompile.inductor.kernels import triton_builds
         from raycompile.jobs.protocol import Priority
         from raycompile.settings import Settings
 
         pointwise, reduction = _sources()
-        assert hooks.unsupported() is None
+        assert not features.install().missing
         pending = {}
         for number in range(count):
             name, source = reduction if number % 10 == 0 else pointwise
             constant = _CONSTANT + 1 + 2 * number
             kernel = getattr(PyCodeCache.load(source.replace(str(_CONSTANT), str(constant))), name)
-            session = Session(Settings(address=cluster.address, fallback=False, force=True))
-            (build,) = triton_builds.start_all(session, kernel, kernel.configs[:1], Priority.AWAITED)
+            compilation = Compilation(Settings(address=cluster.address, fallback=False, force=True))
+            (build,) = triton_builds.start_all(compilation, kernel, kernel.configs[:1], Priority.AWAITED)
             PyCodeCache.cache_clear()
             pending[build] = constant
             while len(pending) >= (_IN_FLIGHT if number < count - 1 else 1):

@@ -17,18 +17,18 @@ from pathlib import Path
 import click
 
 from benchmarks.cold_start import SIDES, cold_environment, first_step
-from raycompile.client import accounts
-from raycompile.client.link import Link
-from raycompile.jobs.protocol import Ask, Cancel, Promote
+from raycompile.client import accounting
+from raycompile.client.sidecar_process import SidecarProcess
+from raycompile.jobs.protocol import Cancel, Promote, Submit
 
 
 def _simulate(cores, seconds):
     """A build that was never recorded is really built, while it holds a core for the mean time."""
-    send, changed, waiting = Link.send, threading.Condition(), {}
+    send, changed, waiting = SidecarProcess.send, threading.Condition(), {}
 
     def hold(link, request):
         with changed:
-            if isinstance(request, Ask):
+            if isinstance(request, Submit):
                 waiting[request.ticket] = [request.priority, request.ticket, link, request]
                 changed.notify()
             elif isinstance(request, Promote) and request.ticket in waiting:
@@ -46,7 +46,7 @@ def _simulate(cores, seconds):
             if ask.job.key not in seconds:
                 time.sleep(statistics.mean(seconds.values()))
 
-    Link.send = hold
+    SidecarProcess.send = hold
     for _ in range(cores):
         threading.Thread(target=work, daemon=True).start()
 
@@ -55,13 +55,13 @@ def _one_run(workload, backend):
     from benchmarks.first_step import measure
 
     recording = Path(os.environ["BUILD_TIMES"])
-    seconds, count = json.loads(recording.read_text()), accounts.built_by_cluster
+    seconds, count = json.loads(recording.read_text()), accounting.built_by_cluster
 
     def record(ticket, finished):
         seconds.setdefault(ticket.order.job.key, finished.outcome.seconds)
         count(ticket, finished)
 
-    accounts.built_by_cluster = record
+    accounting.built_by_cluster = record
     if cores := int(os.environ["SIMULATED_CORES"]):
         _simulate(cores, dict(seconds))
     print(json.dumps(measure(workload, backend)))

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 import psutil
 import ray
 
-from raycompile.cluster import fleet
-from raycompile.cluster.coordinator import Coordinator
-from raycompile.cluster.sidecar import MOST_A_CALL
+from raycompile.cluster.coordinator import fleet
+from raycompile.cluster.coordinator.coordinator import Coordinator
+from raycompile.cluster.sidecar.main import MOST_A_CALL
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job, Outcome, TritonBuild, Verdict
 from raycompile.jobs.places import Places
-from raycompile.jobs.protocol import Ask, Finished, Hello, Priority
-from raycompile.jobs.stored import StoreSpec
+from raycompile.jobs.protocol import Finished, Hello, Priority, Submit
+from raycompile.jobs.store_spec import StoreSpec
 from raycompile.jobs.toolchain import Toolchain
 
 TOOLCHAIN = Toolchain("triton", (), (), Places.here())
@@ -95,7 +95,7 @@ async def rank(coordinator, jobs, max_workers, stored):
             numbered = list(enumerate(jobs[start : start + MOST_A_CALL], start))
             missing.difference_update(ticket for ticket, it in numbered if it.key in stored)
             asks = [
-                Ask(ticket, it, Destination(""), Priority.NEEDED, 600, max_workers, _STORE)
+                Submit(ticket, it, Destination(""), Priority.NEEDED, 600, max_workers, _STORE)
                 for ticket, it in numbered
                 if ticket in missing
             ]

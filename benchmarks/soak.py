@@ -13,7 +13,7 @@ from benchmarks.many_kernels import build_all
 from tests.support.cluster import LocalCluster, send
 
 _VICTIMS = {
-    "builder": "raycompile.workers.serve",
+    "builder": "raycompile.workers.main",
     "actor": "ray::CompileActor",
     "coordinator": "ray::Coordinator",
 }

@@ -10,7 +10,7 @@ import tracemalloc
 
 import click
 
-from raycompile.jobs.stored import Name
+from raycompile.jobs.store_spec import Name
 from raycompile.store.store import Store
 
 

@@ -35,7 +35,7 @@ def _watch(cluster, sizes, builders, stop):
             with contextlib.suppress(psutil.Error, OSError):
                 parts = [actor, *filter(_has_its_own_memory, actor.children(recursive=True))]
                 sizes.append([sum(_megabytes(part, field) for part in parts) for field in _FIELDS])
-                builders.update(named(parts, "raycompile.workers.serve"))
+                builders.update(named(parts, "raycompile.workers.main"))
 
 
 @click.command(help=__doc__)

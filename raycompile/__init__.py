@@ -3,6 +3,7 @@
 Importing this package starts nothing, and imports neither torch nor Ray.
 """
 
+from raycompile._version import __version__ as __version__
 from raycompile.errors import (
     ClusterUnavailableError,
     CompileTimeoutError,
@@ -12,8 +13,6 @@ from raycompile.errors import (
 )
 from raycompile.report.counters import Stats, stats
 from raycompile.settings import configure
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ClusterUnavailableError",
@@ -39,9 +38,9 @@ def enable() -> None:
 
 def disable() -> None:
     """Undo :func:`enable`. ``backend="raycompile"`` keeps working."""
-    from raycompile.inductor import scope
+    from raycompile.inductor.core import context
 
-    scope.set_everywhere(False)
+    context.set_enabled(False)
 
 
 def shutdown() -> None:

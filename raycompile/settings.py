@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raycompile.errors import SettingError
-from raycompile.jobs.redaction import redact
-from raycompile.jobs.stored import StoreSpec
+from raycompile.jobs.store_spec import StoreSpec
+from raycompile.system.redaction import redact
 
 OPTION_PREFIX = "raycompile."
 _ENV_PREFIX = "RAYCOMPILE_"

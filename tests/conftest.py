@@ -4,20 +4,25 @@ import os
 import secrets
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from hypothesis import settings
 
 import raycompile
-from raycompile.cluster.private import RAY_ENV
+from raycompile.cluster.sidecar.private_instance import RAY_ENV
 from raycompile.report.counters import counters
-from raycompile.report.recorder import recorder
+from raycompile.report.write_recording import recorder
 from raycompile.settings import Settings
-from tests.support.cluster import LocalCluster, eventually
-from tests.support.shop import Shop
+from tests.support.cluster import SHARED_TEMP, LocalCluster, eventually
+from tests.support.tiny_jobs import TinyJobs
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# Probing the CPU's ISAs takes each process longer than most tests do. torch reads this as it is imported.
+NO_PROBES = "TORCHINDUCTOR_VEC_ISA_OK"
+os.environ[NO_PROBES] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +35,7 @@ def _own_environment(tmp_path_factory):
             patch.delenv(name)
         folder = tmp_path_factory.mktemp("environment")
         own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": folder, "XDG_CACHE_HOME": folder}
+        own |= {NO_PROBES: 1, SHARED_TEMP: tempfile.gettempdir()}
         for name, value in {**RAY_ENV, **own, "TORCHINDUCTOR_CACHE_DIR": folder / "inductor"}.items():
             patch.setenv(name, str(value))
         yield
@@ -68,10 +74,10 @@ def new_cluster():
 
 
 @pytest.fixture
-def shop(tmp_path):
+def tiny_jobs(tmp_path):
     """Real C++ jobs, for tests that need no torch."""
     raycompile.shutdown()  # An earlier test's client would report this test's counters to its own cluster.
-    yield Shop(tmp_path)
+    yield TinyJobs(tmp_path)
     raycompile.shutdown()
 
 
@@ -104,7 +110,7 @@ def empty_caches(tmp_path_factory, monkeypatch):
     import torch
     from torch._inductor.utils import clear_caches
 
-    from raycompile.inductor import fingerprint
+    from raycompile.inductor.graphs import fingerprint
 
     # The tests' patches of Inductor, such as the simulated GPU, do not count as a user's.
     monkeypatch.setattr(fingerprint, "STOCK", {*fingerprint.STOCK, "tests"})
@@ -123,6 +129,16 @@ def empty_caches(tmp_path_factory, monkeypatch):
 
     empty()
     return empty
+
+
+@pytest.fixture
+def with_probes(monkeypatch):
+    """Inductor probes the CPU, here and in new processes, as it does for users."""
+    from torch._inductor import config
+
+    monkeypatch.delenv(NO_PROBES)
+    with config.patch({"cpp.vec_isa_ok": None}):
+        yield
 
 
 @pytest.fixture
@@ -147,20 +163,20 @@ def on_cluster(cluster, empty_caches):
 @pytest.fixture
 def backward_ahead(monkeypatch, caplog):
     """Any backward graph gets a helper, however small or slow. Returns a function that waits for its key."""
-    from raycompile.inductor.backward import helper, hooks, room
+    from raycompile.inductor.graphs.backward import LOGGER, eligibility, helper, hooks
 
-    caplog.set_level(logging.DEBUG, hooks.__package__)
-    monkeypatch.setattr(hooks, "FEWEST_NODES", 0)
-    monkeypatch.setattr(room, "FEWEST_CORES", 0)
+    caplog.set_level(logging.DEBUG, LOGGER)
+    monkeypatch.setattr(eligibility, "FEWEST_NODES", 0)
+    monkeypatch.setattr(eligibility, "FEWEST_CORES", 0)
     monkeypatch.setattr(helper, "LEAST_SHARE", 0.001)
 
     def started():
-        eventually(lambda: all(it.key or it.has_ended for it in hooks.briefed))
-        return list(hooks.briefed)
+        eventually(lambda: all(it.key or it.has_ended for it in hooks.pending_helpers))
+        return list(hooks.pending_helpers)
 
     yield started
-    while hooks.briefed:
-        hooks.briefed.pop().stop()
+    while hooks.pending_helpers:
+        hooks.pending_helpers.pop().stop()
 
 
 @pytest.fixture
@@ -201,7 +217,7 @@ def faulty_ptxas(tmp_path, monkeypatch):
     def install(text, fault):
         from triton.backends.nvidia.compiler import get_ptxas
 
-        from raycompile.inductor.triton_jobs import choose_tools
+        from raycompile.inductor.kernels.triton_jobs import choose_tools
 
         choose_tools()
         script = tmp_path / "ptxas"

@@ -4,22 +4,21 @@ import itertools
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from raycompile.client.remote import Remote
-from raycompile.clock import AwakeClock
-from raycompile.jobs.protocol import (
+from raycompile.client.connection import ClusterConnection
+from raycompile.jobs.protocol import Call, Reply
+from raycompile.jobs.questions import (
     LONGEST_CLAIM_S,
-    Call,
+    CheckNodes,
     Claim,
     Fetch,
-    Inspect,
     Measure,
     Publish,
     Question,
     Reclaim,
-    Reply,
     StoreQuestion,
 )
 from raycompile.report.counters import counters
+from raycompile.system.clock import AwakeClock
 
 _ANSWER_S = 60.0
 _CONNECT_S = 300.0  # More than all of a sidecar's own deadlines.
@@ -35,16 +34,16 @@ class NoAnswerError(Exception):
 
 
 class _Open(NamedTuple):
-    question: Question
+    question: Question[object]
     answer: Future[Any]
     asked_at: float
 
 
-def _work_s(question: Question) -> float:
+def _work_s(question: Question[object]) -> float:
     """How long a sound coordinator may take over it."""
     if isinstance(question, Claim):
         return LONGEST_CLAIM_S
-    if isinstance(question, Measure | Inspect):  # A trial that crashes or is lost runs up to three times.
+    if isinstance(question, Measure | CheckNodes):  # A trial that crashes or is lost runs up to three times.
         return _TUNER_START_S + 3 * min(question.timeout_s, _LONGEST_TRIAL_S)
     return 0.0
 
@@ -52,7 +51,7 @@ def _work_s(question: Question) -> float:
 class Calls:
     """Used from the client's thread. Every question gets its answer or a NoAnswerError, within a limit."""
 
-    def __init__(self, remote: Remote, clock: AwakeClock) -> None:
+    def __init__(self, remote: ClusterConnection, clock: AwakeClock) -> None:
         self._remote = remote
         self._clock = clock
         self._numbers = itertools.count()
@@ -62,7 +61,7 @@ class Calls:
     def __bool__(self) -> bool:
         return bool(self._open)
 
-    def send(self, question: Question, answer: Future[Any]) -> None:
+    def send(self, question: Question[object], answer: Future[Any]) -> None:
         self._open[number := next(self._numbers)] = _Open(question, answer, now := self._clock.now())
         self._remote.open()
         if self._remote.down_because is not None:

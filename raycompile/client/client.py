@@ -17,61 +17,62 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
-from raycompile.client import accounts, failures, fallback
+from raycompile.client import accounting, failures, fallback
 from raycompile.client.cache_locks import CacheLocks
 from raycompile.client.calls import Calls, NoAnswerError
-from raycompile.client.link import Link
+from raycompile.client.connection import ClusterConnection
 from raycompile.client.local import LocalBuilders
-from raycompile.client.remote import Remote
-from raycompile.client.ticket import Build, BuildInProcessError, Order, Ticket, ticket_name
-from raycompile.clock import AwakeClock
+from raycompile.client.sidecar_process import SidecarProcess
+from raycompile.client.ticket import Build, BuildInProcessError, BuildRequest, Ticket, ticket_name
 from raycompile.jobs import archive
 from raycompile.jobs.job import MAX_JOB_BYTES, Outcome, Verdict
 from raycompile.jobs.protocol import (
-    Ask,
     Cancel,
+    CounterUpdate,
     Finished,
-    Keep,
     Lost,
+    NoClusterFound,
     Notice,
     NotStored,
-    OnItsOwn,
     Priority,
     Promote,
-    Question,
     Reply,
     Requeued,
     Started,
+    StartWorkers,
     Status,
     StoreTrouble,
-    Tally,
-    Warm,
+    Submit,
 )
+from raycompile.jobs.questions import Put, Question
 from raycompile.jobs.toolchain import Toolchain
-from raycompile.processes import start_thread
 from raycompile.report.counters import counters
+from raycompile.system.clock import AwakeClock
+from raycompile.system.processes import start_thread
 
 log = logging.getLogger(__name__)
 
 MAX_SENT = 4096
 """The most jobs that one process has on the cluster. It holds back the rest."""
 
-_SHUT_DOWN = fallback.Obstacle("shut_down", "raycompile was shut down during a compile")
-_STANDING_BY = 2  # A pointwise kernel has two configs.
+_SHUT_DOWN = fallback.FallbackCause("shut_down", "raycompile was shut down during a compile")
+_PREPARED_BUILDERS = 2  # A pointwise kernel has two configs.
 _TICK_S = 0.1
 _TALLY_S = 0.5
 _KEEP_BUILDERS_S = 20.0
 _KEEP_GUESS_S = 120.0
 _KEEP_SIDECAR_S = 120.0
 
+_Answer = TypeVar("_Answer")
+
 
 class Client:
     def __init__(self, address: str | None) -> None:
         self._clock = AwakeClock()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._remote = Remote(
+        self._remote = ClusterConnection(
             address, self._clock, lambda *news: self._events.put(partial(self._on_news, *news))
         )
         self._local = LocalBuilders(lambda *report: self._events.put(partial(self._on_local, *report)))
@@ -94,16 +95,18 @@ class Client:
             self._thread = start_thread("raycompile-client", self._run)
         except OSError as error:  # The registry makes another client for the next request.
             self.is_closed = True
-            self._why_closed = fallback.Obstacle(failures.PROCESS_LIMIT, f"A thread did not start: {error}")
+            self._why_closed = fallback.FallbackCause(
+                failures.PROCESS_LIMIT, f"A thread did not start: {error}"
+            )
 
-    def warm(self, warm: Warm) -> None:
+    def warm(self, warm: StartWorkers) -> None:
         self._events.put(partial(self._on_warm, warm))
 
-    def stand_by(self, toolchain: Toolchain) -> None:
+    def prepare_local_builders(self, toolchain: Toolchain) -> None:
         """A few jobs are about to be awaited: get local builders ready, unless the cluster is."""
-        self._events.put(partial(self._on_stand_by, toolchain))
+        self._events.put(partial(self._on_prepare_local_builders, toolchain))
 
-    def submit(self, order: Order) -> Build:
+    def submit(self, order: BuildRequest) -> Build:
         build = Build(order)
         with self._closing:
             if self.is_closed:
@@ -112,9 +115,9 @@ class Client:
                 self._events.put(partial(self._on_submit, build))
         return build
 
-    def call(self, question: Question) -> Future[Any]:
+    def call(self, question: Question[_Answer]) -> Future[_Answer]:
         """The coordinator's answer, or a NoAnswerError."""
-        answer: Future[Any] = Future()
+        answer: Future[_Answer] = Future()
         with self._closing:
             if self.is_closed:
                 answer.set_exception(NoAnswerError(self._why_closed.cause))
@@ -135,9 +138,9 @@ class Client:
     def has_store(self) -> bool:
         return self._remote.has_store
 
-    def hurry(self, builds: Iterable[Build]) -> None:
+    def promote(self, builds: Iterable[Build]) -> None:
         """The caller is about to wait for these."""
-        self._events.put(partial(self._on_hurry, list(builds)))
+        self._events.put(partial(self._on_promote, list(builds)))
 
     def cancel(self, builds: Iterable[Build]) -> None:
         self._events.put(partial(self._on_cancel, list(builds)))
@@ -185,17 +188,17 @@ class Client:
 
     # What callers ask.
 
-    def _on_warm(self, warm: Warm) -> None:
+    def _on_warm(self, warm: StartWorkers) -> None:
         self._used_at = self._clock.now()
         self._remote.open()
         self._remote.send(warm)
 
-    def _on_stand_by(self, toolchain: Toolchain) -> None:
+    def _on_prepare_local_builders(self, toolchain: Toolchain) -> None:
         self._used_at = self._clock.now()
         if not self._remote.has_workers(toolchain):
-            self._local.prepare(toolchain, _STANDING_BY)
+            self._local.prepare(toolchain, _PREPARED_BUILDERS)
 
-    def _on_call(self, question: Question, answer: Future[Any]) -> None:
+    def _on_call(self, question: Question[_Answer], answer: Future[_Answer]) -> None:
         self._used_at = self._clock.now()
         self._calls.send(question, answer)
 
@@ -219,7 +222,7 @@ class Client:
         ticket.builds.append(build)
         self._promote(ticket, order.priority)
 
-    def _on_hurry(self, builds: list[Build]) -> None:
+    def _on_promote(self, builds: list[Build]) -> None:
         for build in builds:
             if ticket := self._by_name.get(ticket_name(build.order)):
                 self._promote(ticket, Priority.AWAITED)
@@ -245,7 +248,7 @@ class Client:
 
     # What the cluster and the local builders report.
 
-    def _on_news(self, link: Link, notices: list[Notice]) -> None:
+    def _on_news(self, link: SidecarProcess, notices: list[Notice]) -> None:
         for notice in self._remote.accept(link, notices):
             if isinstance(notice, Lost):
                 self._on_lost(notice.cause)
@@ -254,8 +257,8 @@ class Client:
             elif isinstance(notice, StoreTrouble):
                 counters.add_reason("store_unavailable")
                 counters.warn_once("store_unavailable", f"going on without the store: {notice.cause}")
-            elif isinstance(notice, OnItsOwn):
-                accounts.found_no_cluster()
+            elif isinstance(notice, NoClusterFound):
+                accounting.found_no_cluster()
             elif isinstance(notice, Status):
                 counters.workers = max(notice.workers.values(), default=0)
             elif ticket := self._tickets.get(notice.ticket):
@@ -291,7 +294,7 @@ class Client:
         ticket.is_sent = False
         self._sent -= 1
         if finished.outcome.verdict is Verdict.BUILT:
-            accounts.built_by_cluster(ticket, finished)
+            accounting.built_by_cluster(ticket, finished)
             self._end(ticket, finished.outcome.seconds)
         else:
             self._failed(ticket, finished.outcome, is_last=not ticket.order.settings.fallback)
@@ -308,15 +311,15 @@ class Client:
                     self._local.close_idle()  # Inductor is about to need processes for its own build.
                 self._failed(ticket, outcome, is_last=with_torch or is_at_limit)
                 return
-            accounts.built_here(ticket, outcome, reason)
+            accounting.built_here(ticket, outcome, reason)
             if store := ticket.order.store:
                 self._calls.send(
-                    Keep(store, store.name("kernels", ticket.order.job.key), files, False), Future()
+                    Put(store, store.name("kernels", ticket.order.job.key), files, False), Future()
                 )
             self._end(ticket, outcome.seconds)
 
     def _failed(self, ticket: Ticket, outcome: Outcome, is_last: bool) -> None:
-        accounts.failed(ticket, outcome)
+        accounting.failed(ticket, outcome)
         ticket.failures.append(outcome)
         self._reviewed_at = 0.0
         if is_last or (outcome.verdict is Verdict.TIMED_OUT and ticket.order.is_candidate):
@@ -347,7 +350,7 @@ class Client:
             self._calls.fail_overdue()
         if self.is_up and self._clock.now() - self._tallied_at > _TALLY_S and (news := counters.news()):
             self._tallied_at = self._clock.now()
-            self._remote.send(Tally(news))
+            self._remote.send(CounterUpdate(news))
         if not self._tickets:
             if self._idle_s() > _KEEP_BUILDERS_S:
                 self._was_passed_over = False
@@ -369,7 +372,7 @@ class Client:
         for ticket in sorted(self._unsent, key=_urgency)[: MAX_SENT - self._sent]:
             order, settings = ticket.order, ticket.order.settings
             limits = settings.compile_timeout_s, settings.max_workers, order.store
-            self._remote.send(Ask(ticket.id, order.job, order.destination, order.priority, *limits))
+            self._remote.send(Submit(ticket.id, order.job, order.destination, order.priority, *limits))
             del self._unsent[ticket]
             ticket.is_sent, ticket.may_be_stored = True, order.store is not None
             self._sent += 1
@@ -402,7 +405,7 @@ class Client:
     def _build_here(self, ticket: Ticket, reason: str) -> None:
         if archive.is_installed(ticket.order.destination):
             self._locks.release(ticket.id)
-            accounts.built_by_another_process(ticket, Outcome(Verdict.BUILT, socket.gethostname()))
+            accounting.built_by_another_process(ticket, Outcome(Verdict.BUILT, socket.gethostname()))
             self._end(ticket, 0.0)
         else:
             ticket.local_reason = reason
@@ -414,7 +417,7 @@ def _urgency(ticket: Ticket) -> Priority:
     return ticket.order.priority
 
 
-def _abandon(build: Build, why: fallback.Obstacle) -> None:
+def _abandon(build: Build, why: fallback.FallbackCause) -> None:
     if not build.done():
         closed = failures.without_fallback(why.cause)
         build.set_exception(BuildInProcessError(why.reason) if build.order.settings.fallback else closed)

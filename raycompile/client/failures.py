@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from raycompile.client.ticket import BuildInProcessError, Order, RejectedKernelError
+from raycompile.client.ticket import BuildInProcessError, BuildRequest, RejectedKernelError
 from raycompile.errors import ClusterUnavailableError, CompileTimeoutError, WorkerCrashError
-from raycompile.jobs import saved
+from raycompile.jobs import replay_file
 from raycompile.jobs.job import Outcome, Verdict
 
 REASONS = {
@@ -42,7 +42,7 @@ def without_fallback(cause: str) -> ClusterUnavailableError:
     )
 
 
-def error_for(order: Order, failures: Sequence[Outcome]) -> Exception:
+def error_for(order: BuildRequest, failures: Sequence[Outcome]) -> Exception:
     """The error that ends a job after these tries."""
     last = failures[-1]
     if last.verdict is Verdict.REJECTED and not met_process_limit(last):
@@ -63,12 +63,12 @@ def error_for(order: Order, failures: Sequence[Outcome]) -> Exception:
     return without_fallback(f"Node {last.host} could not build {order.job.name}:\n{last.detail.strip()}")
 
 
-def _explain(what: str, order: Order, outcome: Outcome, failures: Sequence[Outcome]) -> str:
+def _explain(what: str, order: BuildRequest, outcome: Outcome, failures: Sequence[Outcome]) -> str:
     nodes = ", then ".join(dict.fromkeys(failure.host for failure in failures))
     lines = [f"{what}, on node {nodes}."]
     advice = "To debug it, set TORCHINDUCTOR_COMPILE_THREADS=1, which builds in your own process"
     try:
-        file, source = saved.save(order.job, Path(order.failures_folder))
+        file, source = replay_file.save(order.job, Path(order.failures_folder))
         lines += [f"Its source is saved as {source}", f"{advice}, or run:"]
         lines += [f"    raycompile replay {shlex.quote(str(file))}"]
     except OSError as error:

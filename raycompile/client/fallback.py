@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from raycompile.client import failures
-from raycompile.client.remote import Remote
+from raycompile.client.connection import ClusterConnection
 from raycompile.client.ticket import Ticket
 from raycompile.settings import Settings
 
@@ -22,7 +22,7 @@ _LONGEST_BUILD_S = 1800.0
 _MOST_INTERRUPTIONS = 8
 
 
-class Obstacle(NamedTuple):
+class FallbackCause(NamedTuple):
     reason: str
     """What to count."""
 
@@ -30,46 +30,52 @@ class Obstacle(NamedTuple):
     """What to tell the user, unless it is too ordinary for a warning."""
 
 
-def _overdue(settings: Settings, running_s: float) -> Obstacle | None:
+def _overdue(settings: Settings, running_s: float) -> FallbackCause | None:
     build_s = settings.compile_timeout_s
     limit_s = (min(build_s, _LONGEST_BUILD_S) if settings.fallback else build_s) + _DELIVERY_S
     if running_s > limit_s:
-        return Obstacle("result_overdue", f"a worker took a job, and no result came in {limit_s:.0f} s")
+        return FallbackCause("result_overdue", f"a worker took a job, and no result came in {limit_s:.0f} s")
     return None
 
 
-def obstacle(ticket: Ticket, remote: Remote, now: float, stalled_since: float) -> Obstacle | None:
+def obstacle(
+    ticket: Ticket, remote: ClusterConnection, now: float, stalled_since: float
+) -> FallbackCause | None:
     """``stalled_since`` is when this client last saw the cluster work for it, or had nothing to ask."""
     settings, toolchain = ticket.order.settings, ticket.order.job.toolchain
     status, down_because = remote.status, remote.down_because
     if ticket.failures:
-        return Obstacle(failures.REASONS[ticket.failures[0].verdict])
+        return FallbackCause(failures.REASONS[ticket.failures[0].verdict])
     if ticket.refusal is not None:
-        return Obstacle("job_too_large", ticket.refusal)
+        return FallbackCause("job_too_large", ticket.refusal)
     if ticket.interruptions >= _MOST_INTERRUPTIONS:
-        return Obstacle("worker_lost", f"the cluster was lost {ticket.interruptions} times during one build")
+        return FallbackCause(
+            "worker_lost", f"the cluster was lost {ticket.interruptions} times during one build"
+        )
     if ticket.started_at is not None:
         return _overdue(settings, now - ticket.started_at)
     if status is not None and toolchain in status.unfit:
-        return Obstacle(
+        return FallbackCause(
             "no_matching_node", f"no node of the cluster can build them: {status.unfit[toolchain]}"
         )
     # Without fallback, a cluster that has answered before is given time to come back.
     if down_because is not None and (settings.fallback or not (remote.was_ever_up or remote.is_open)):
-        return Obstacle("no_cluster", f"the cluster cannot be used: {down_because}")
+        return FallbackCause("no_cluster", f"the cluster cannot be used: {down_because}")
 
     if ticket.may_be_stored and now - (ticket.awaited_at or now) < _STORE_S:
         return None
     if settings.fallback and remote.has_workers(toolchain):
         # A queue that does not move at all is not left to be found out when Inductor starts to wait.
         since = stalled_since if ticket.awaited_at is None else min(stalled_since, ticket.awaited_at)
-        return Obstacle("cluster_busy") if now - since > QUEUED_S else None
+        return FallbackCause("cluster_busy") if now - since > QUEUED_S else None
     if ticket.awaited_at is None:
         return None
     if settings.fallback:
         patience_s = _HEAVY_S if toolchain.memory and settings.worker_wait_s is None else settings.patience_s
-        return Obstacle("no_worker_yet") if now - ticket.awaited_at >= patience_s else None
+        return FallbackCause("no_worker_yet") if now - ticket.awaited_at >= patience_s else None
     if now - max(ticket.awaited_at, stalled_since) > settings.patience_s:
         why = down_because or (status and status.trouble) or "the cluster is busy, empty or still starting"
-        return Obstacle("no_worker_yet", f"no worker took it in worker_wait_s={settings.patience_s:g}: {why}")
+        return FallbackCause(
+            "no_worker_yet", f"no worker took it in worker_wait_s={settings.patience_s:g}: {why}"
+        )
     return None

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from raycompile import machine
-from raycompile.client.ticket import Order
+from raycompile.client.ticket import BuildRequest
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.toolchain import Toolchain
-from raycompile.processes import start_thread
-from raycompile.workers.builder import Builder
+from raycompile.system import machine
+from raycompile.system.processes import start_thread
+from raycompile.workers.process import Builder
 
 _THREAD = "raycompile-local"
 _USUAL_BUILD_BYTES = 2**29  # A builder, and a compiler that has read torch's headers.
@@ -60,7 +60,7 @@ class LocalBuilders:
                 self._starting[builder] = start_thread(_THREAD, builder.prepare)
                 self._idle.append(builder)
 
-    def start(self, ticket: int, order: Order, with_torch: bool) -> None:
+    def start(self, ticket: int, order: BuildRequest, with_torch: bool) -> None:
         kind = (order.job.toolchain, with_torch)
         builder = next((idle for idle in self._idle if (idle.toolchain, idle.with_torch) == kind), None)
         if builder is None:
@@ -100,7 +100,7 @@ class LocalBuilders:
             self.abort(ticket)
         self.close_idle()
 
-    def _build(self, ticket: int, order: Order, builder: Builder) -> None:
+    def _build(self, ticket: int, order: BuildRequest, builder: Builder) -> None:
         if thread := self._starting.pop(builder, None):
             thread.join()  # Builder.prepare has a time limit.
         files = b""

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from raycompile.processes import own_folder
+from raycompile.system.processes import own_folder
 
 _KEPT = 100
 

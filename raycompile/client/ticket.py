@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job, Outcome
 from raycompile.jobs.protocol import Priority
-from raycompile.jobs.stored import StoreSpec
+from raycompile.jobs.store_spec import StoreSpec
 from raycompile.settings import Settings
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildRequest:
     job: Job
     destination: Destination
     settings: Settings
@@ -30,7 +30,7 @@ class Order:
 class Build(Future[float]):
     """Resolves to the seconds that the build took, once its files are in place."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: BuildRequest) -> None:
         super().__init__()
         self.order = order
         self.asked_at = time.monotonic()
@@ -57,7 +57,7 @@ class Ticket:
     """Every build of one job into one folder."""
 
     id: int
-    order: Order
+    order: BuildRequest
     made_at: float
     builds: list[Build] = field(default_factory=list)
 
@@ -95,5 +95,5 @@ class Ticket:
         return ticket_name(self.order)
 
 
-def ticket_name(order: Order) -> tuple[str, str]:
+def ticket_name(order: BuildRequest) -> tuple[str, str]:
     return order.job.key, order.destination.folder

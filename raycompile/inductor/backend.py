@@ -1,4 +1,4 @@
-"""``backend="raycompile"``: Inductor's ``compile_fx``, inside a scope in which our hooks act."""
+"""``backend="raycompile"``: Inductor's ``compile_fx``, within a compilation in which our hooks act."""
 
 import contextlib
 import logging
@@ -6,12 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.fx import GraphModule
 
 from raycompile.client import failures
-from raycompile.inductor import hooks, options, scope
-from raycompile.inductor.collector import collecting_less
-from raycompile.inductor.hook import Hook, UnsupportedError
-from raycompile.inductor.sketch import describe, sketch
+from raycompile.inductor import features
+from raycompile.inductor.compat.hook import Hook
+from raycompile.inductor.compat.types import StockWrapper
+from raycompile.inductor.core import context, options
+from raycompile.inductor.core.compilation import Compilation
+from raycompile.inductor.core.gc_thresholds import collecting_less
+from raycompile.inductor.warmup.frame_key import describe, frame_key
+from raycompile.inductor.warmup.requests import Warmup
 from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.settings import OPTION_PREFIX, Settings, misspelt_variables, resolve
@@ -26,14 +31,14 @@ class Backend:
     __name__ = "raycompile"
 
     # Stock's wrapper for the latest compile that used CUDA graphs.
-    _graphing: ClassVar[Any] = None
+    _graphing: ClassVar[StockWrapper | None] = None
 
     def __call__(
         self,
-        graph: Any,
+        graph: GraphModule,
         example_inputs: Sequence[Any],
         mode: str | None = None,
-        options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
         name: str | None = None,
     ) -> Any:
         from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -45,19 +50,18 @@ class Backend:
         if not _hooks_are_in(settings):
             return compile_fx(graph, example_inputs, config_patches=stock.config, **named)
 
-        from raycompile.inductor import small_graphs
-        from raycompile.inductor.session import Session
+        from raycompile.inductor.warmup import small_graphs
 
-        session = Session(settings, stock.config.get("compile_threads"))
-        small_graphs.prepare(session, graph, example_inputs, stock.config)
+        compilation = Compilation(settings, stock.config.get("compile_threads"))
+        small_graphs.prepare(compilation, graph, example_inputs, stock.config)
 
-        def inner_compile(*args: Any, **kwargs: Any) -> Any:
+        def inner_compile(*args: object, **kwargs: object) -> Any:
             # The backward graph is compiled at the first backward(), on one of autograd's threads.
-            with scope.entered(session):
+            with context.entered(compilation):
                 return compile_fx_inner(*args, **kwargs)
 
         # A hit in AOTAutograd's cache loads kernels without calling inner_compile.
-        with contextlib.closing(session), scope.entered(session), collecting_less():
+        with compilation.kept_open(), context.entered(compilation), collecting_less():
             return compile_fx(graph, example_inputs, inner_compile, config_patches=stock.config, **named)
 
     def reset(self) -> None:
@@ -96,14 +100,16 @@ class Wrapper(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
     def kwargs(self) -> dict[str, Any]:
         return {"options": self.config | self.settings, "name": self.name}
 
-    def __call__(self, graph: Any, inputs: Any, *, config_patches: Mapping[str, Any] | None = None) -> Any:
+    def __call__(
+        self, graph: GraphModule, inputs: Any, *, config_patches: Mapping[str, Any] | None = None
+    ) -> Any:
         return backend(graph, inputs, None, {**self.kwargs["options"], **(config_patches or {})}, self.name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Wrapper) and (self.kwargs, self.dynamic) == (other.kwargs, other.dynamic)
 
 
-def _optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _optimize(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """``torch.compile`` ends with this call, even the one that has just imported this module."""
     generic: Any = kwargs.get("backend")
     if isinstance(generic, torch._TorchCompileWrapper) and isinstance(generic.compiler_fn, Backend):
@@ -114,30 +120,32 @@ def _optimize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def serve_inductor() -> None:
     if _hooks_are_in(resolve()):
-        scope.set_everywhere(True)
+        context.set_enabled(True)
 
 
 def _hooks_are_in(settings: Settings) -> bool:
-    if (cause := hooks.unsupported()) is None:
-        return True
-    if not settings.fallback:
-        raise failures.without_fallback(cause)
-    counters.add_reason("unsupported_torch")
-    counters.warn_once("unsupported_torch", f"compiling as stock Inductor does, because {cause}")
-    return False
+    """Install the hooks, and count each feature that this torch does not allow."""
+    installation = features.install()
+    for feature, cause in installation.missing.items():
+        if feature.builds_kernels and not settings.fallback:
+            raise failures.without_fallback(cause)
+        reason = "unsupported_torch" + ("" if feature.name == features.CORE else f":{feature.name}")
+        counters.add_reason(reason)
+        counters.warn_once(reason, f"{feature.without_it}, because {cause}")
+    return installation.has_core
 
 
-def _compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Dynamo traces a frame within this call, for seconds before it calls the backend.
 
     That is when to start the cluster. ``torch.compile`` itself is too early: it is often a decorator on a
     function that this process never calls.
     """
-    frame = dict(zip(_FRAME, args, strict=False)) | kwargs
+    frame: dict[str, Any] = dict(zip(_FRAME, args, strict=False)) | kwargs
     wrapper = getattr(frame["compiler_fn"], "_torchdynamo_orig_backend", frame["compiler_fn"])
     is_named = isinstance(getattr(wrapper, "compiler_fn", None), Backend)
     if not is_named and not (
-        scope.is_everywhere() and isinstance(wrapper, torch._TorchCompileInductorWrapper)
+        context.is_enabled() and isinstance(wrapper, torch._TorchCompileInductorWrapper)
     ):
         return original(*args, **kwargs)
     try:
@@ -150,39 +158,34 @@ def _compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     for name, hint in misspelt_variables():
         counters.warn_once(name, f"ignoring {name}, which is not a setting. {hint}")
     with activity.compiling(describe(frame["code"], frame["locals"]), settings), collecting_less():
-        remember = None
+        warmup = None
         try:
-            remember = _warm(stock, settings, frame)
+            warmup = _warm(stock, settings, frame)
         except Exception:
             log.debug("cannot start the cluster early", exc_info=True)
         compiled = original(*args, **kwargs)
-    if remember is not None:
-        remember()
+    if warmup is not None:
+        warmup.mark()
     return compiled
 
 
-def _warm(stock: Any, settings: Settings, frame: Mapping[str, Any]) -> Callable[[], None] | None:
-    """Returns what to call once the frame is compiled."""
-    from raycompile.inductor.session import Session
-
+def _warm(stock: StockWrapper, settings: Settings, frame: Mapping[str, Any]) -> Warmup | None:
     with torch._inductor.config.patch(stock.config):
-        session = Session(settings)
-        key = repr((settings.namespace_or_user, stock.config, sketch(frame["code"], frame["locals"])))
-        session.look_for(key)  # The sidecar starts while the hooks go in.
-        if hooks.unsupported() is not None:
+        key = repr((settings.namespace_or_user, stock.config, frame_key(frame["code"], frame["locals"])))
+        warmup = Warmup(Compilation(settings), key)  # The sidecar starts while the hooks go in.
+        if not features.install().has_core:
             return None
-        from raycompile.inductor import graph_hooks
+        from raycompile.inductor.warmup import workers
 
-        graph_hooks.warm(session, torch.cuda.is_initialized())
-    return session.remember
+        workers.warm(warmup, torch.cuda.is_initialized())
+    return warmup
 
 
 _FRAME = ("code", "globals", "locals", "builtins", "closure", "compiler_fn")
 
-# Without this hook the cluster starts with the first graph, which is only later.
-with contextlib.suppress(UnsupportedError):
-    Hook("torch._dynamo.convert_frame:_compile", _FRAME, _compile_frame).prepare()()
-
-# Without this hook torch's generic wrapper stays, which calls the backend just as well.
-with contextlib.suppress(UnsupportedError):
-    Hook("torch._dynamo:optimize", (), _optimize).prepare()()
+EARLY_HOOKS = {
+    features.FRAME_WARMUP: Hook("torch._dynamo.convert_frame:_compile", _FRAME, _compile_frame),
+    features.STOCK_WRAPPER: Hook("torch._dynamo:optimize", (), _optimize),
+}
+for feature_and_hook in EARLY_HOOKS.items():
+    features.install_early(*feature_and_hook)

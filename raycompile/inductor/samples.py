@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache
 
-from raycompile.inductor import cpp_jobs, scope
-from raycompile.inductor.session import Session
+from raycompile.inductor.core import context
+from raycompile.inductor.core.compilation import Compilation
+from raycompile.inductor.kernels import cpp_jobs
 from raycompile.jobs import archive
 from raycompile.jobs.job import Job
 from raycompile.settings import Settings
@@ -41,7 +42,7 @@ class Sample:
 
 def cpp(settings: Settings) -> Sample:
     tasks: list[Any] = []
-    with scope.entered(Session(replace(settings, force=True, store_mode="off"))):
+    with context.entered(Compilation(replace(settings, force=True, store_mode="off"))):
         CppPythonBindingsCodeCache.load_pybinding_async(["float*"], _CPP, submit_fn=tasks.append)
     job, destination = cpp_jobs.job(tasks[0].args[1])
 
@@ -64,7 +65,7 @@ def triton(_settings: Settings) -> Sample:
     from triton.compiler import ASTSource
     from triton.runtime import driver
 
-    from raycompile.inductor import triton_jobs
+    from raycompile.inductor.kernels import triton_jobs
 
     triton_jobs.choose_tools()
     target = driver.active.get_current_target() if torch.cuda.is_available() else GPUTarget("cuda", 90, 32)
@@ -75,4 +76,4 @@ def triton(_settings: Settings) -> Sample:
             raise archive.ArchiveError("the result holds no binary")
         return f"it has this machine's hash ({target.backend} {target.arch})"
 
-    return Sample("Triton", triton_jobs.Call(source, target, {}).job(), check)
+    return Sample("Triton", triton_jobs.CompileCall(source, target, {}).job(), check)

@@ -17,8 +17,8 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
-from raycompile.jobs import digests
 from raycompile.jobs.places import Places
+from raycompile.system import digests
 
 ARCHITECTURE = "architecture"
 

@@ -130,3 +130,11 @@ class Outcome:
     @property
     def lane(self) -> str:
         return f"{self.worker} on {self.host}" if self.worker else self.host
+
+
+class RejectedError(Exception):
+    """Raised on a worker when the compiler finds fault with a kernel. The text is what stock would show."""
+
+    def __init__(self, message: str, error_type: str) -> None:
+        super().__init__(message)
+        self.error_type = error_type

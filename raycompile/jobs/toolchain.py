@@ -6,9 +6,13 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from raycompile.jobs import facts
 from raycompile.jobs.places import Places  # Saved jobs of the first release look for it in this module.
+
+ToolchainKind = Literal["triton", "cpp", "tuning"]
+"""Each has a handler in ``workers/handler.py``. They are strings because keys and saved jobs hold them."""
 
 
 class MismatchError(Exception):
@@ -17,8 +21,7 @@ class MismatchError(Exception):
 
 @dataclass(frozen=True)
 class Toolchain:
-    kind: str
-    """``triton``, ``cpp`` or ``tuning``."""
+    kind: ToolchainKind
 
     facts: tuple[tuple[str, str], ...]
     """The answers that the asker's machine gave to ``facts.probe``. A worker must give the same."""
@@ -33,7 +36,9 @@ class Toolchain:
     """The bytes that a worker reserves from Ray for such builds."""
 
     @staticmethod
-    def describe(kind: str, names: Iterable[str], env: Mapping[str, str], places: Places) -> "Toolchain":
+    def describe(
+        kind: ToolchainKind, names: Iterable[str], env: Mapping[str, str], places: Places
+    ) -> "Toolchain":
         """``names`` are those of the facts that matter, beside the machine's architecture."""
         answers = tuple((name, facts.probe(name, places)) for name in (facts.ARCHITECTURE, *names))
         return Toolchain(kind, answers, tuple(sorted(env.items())), places)

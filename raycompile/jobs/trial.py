@@ -13,10 +13,10 @@ class Gpu:
 
 
 class Method(enum.Enum):
-    WAKE = enum.auto()
+    INIT_GPU = enum.auto()
     """Time nothing, but have a CUDA context ready."""
 
-    REST = enum.auto()
+    RELEASE_GPU = enum.auto()
     """Time nothing, and give back all the GPU's memory."""
 
     REQUEST = enum.auto()

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from raycompile.report.progress import Progress, has_audience
-from raycompile.report.recorder import recorder
+from raycompile.report.write_recording import recorder
 from raycompile.settings import Settings
 
 _SHORTEST_WAIT_S = 0.001

@@ -7,9 +7,9 @@ import sys
 import threading
 import time
 
-from raycompile import machine
-from raycompile.processes import start_thread
 from raycompile.report.counters import FALLBACK, counters
+from raycompile.system import machine
+from raycompile.system.processes import start_thread
 
 log = logging.getLogger("raycompile")
 

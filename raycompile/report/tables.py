@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from raycompile.report.recording import ORDERS, Report
+from raycompile.report.read_recording import ORDERS, Report
 
 _COUNTS = {
     "compiled_remote": "Built by actors",

@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 from rich.console import Console
 
-from raycompile import terminal
-from raycompile.report.recording import DRIVER, Report, Span
+from raycompile.report import terminal
+from raycompile.report.read_recording import DRIVER, Report, Span
 from raycompile.report.tables import heading, tables
 
 

@@ -11,7 +11,7 @@ import struct
 import time
 import zlib
 
-from raycompile.jobs.stored import Name
+from raycompile.jobs.store_spec import Name
 
 FORMAT = 1
 MAX_BYTES = 2**30

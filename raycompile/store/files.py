@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raycompile.errors import RaycompileError
-from raycompile.jobs.redaction import redact_message
+from raycompile.system.redaction import redact_message
 
 
 class ServiceError(RaycompileError):

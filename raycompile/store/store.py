@@ -11,10 +11,10 @@ import time
 from collections.abc import Iterator, Sequence
 
 from raycompile.errors import RaycompileError
-from raycompile.jobs.redaction import redact
-from raycompile.jobs.stored import KINDS, Name
+from raycompile.jobs.store_spec import KINDS, Name
 from raycompile.store import entry
 from raycompile.store.files import Bucket, File, Folder
+from raycompile.system.redaction import redact
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from raycompile.jobs.stored import Name
+from raycompile.jobs.store_spec import Name
 from raycompile.store import entry
 from raycompile.store.store import Store, StoreError, check_format, name_at, path_of
 

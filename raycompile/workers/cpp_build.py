@@ -7,14 +7,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raycompile.jobs import archive
-from raycompile.jobs.job import CppBatch, CppBuild, CppStep
+from raycompile.jobs.job import CppBatch, CppBuild, CppStep, Job, RejectedError
 from raycompile.jobs.places import Places
 from raycompile.jobs.toolchain import Toolchain
+from raycompile.workers.handler import BuildHandler
 from raycompile.workers.headers import precompiled
-from raycompile.workers.rejection import RejectedError
 
 _EXPORTED = ("kernel", "PyInit_kernel")
 _MARK = "raycompile: this library is kernel "
+
+
+class CppHandler(BuildHandler):
+    def build(self, job: Job, folder: Path) -> dict[str, bytes]:
+        compiler = Compiler(job.toolchain, self.setup.places, folder, self.lasting_temp)
+        if isinstance(job.build, CppBatch):
+            return compiler.build_batch(job.build)
+        assert isinstance(job.build, CppBuild)
+        return compiler.build(job.build)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from raycompile.processes import own_folder
+from raycompile.system.processes import own_folder
 
 log = logging.getLogger(__name__)
 

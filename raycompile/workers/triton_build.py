@@ -8,26 +8,30 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from raycompile.jobs.job import TritonBuild
-from raycompile.jobs.places import Places
+from raycompile.jobs.job import Job, RejectedError, TritonBuild
 from raycompile.jobs.triton_hash import triton_hash
-from raycompile.workers import stand_ins
-from raycompile.workers.rejection import RejectedError
+from raycompile.workers import torch_stubs
+from raycompile.workers.handler import BuildHandler, Setup
 
 
-def set_up(places: Places, with_torch: bool) -> None:
-    from triton.runtime.cache import triton_key
+class TritonHandler(BuildHandler):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        from triton.runtime.cache import triton_key
 
-    triton_key()  # Reads all of libtriton, which is better done before the first job.
-    if not with_torch:
-        stand_ins.install(places.torch)
-    helpers: Any = importlib.import_module("torch._inductor.runtime.triton_helpers")
-    helpers.set_driver_to_gpu = lambda: None
+        triton_key()  # Reads all of libtriton, which is better done before the first job.
+        if not setup.with_torch:
+            torch_stubs.install(setup.places.torch)
+        helpers = importlib.import_module("torch._inductor.runtime.triton_helpers")
+        vars(helpers).update(set_driver_to_gpu=lambda: None)
+
+    def build(self, job: Job, folder: Path) -> dict[str, bytes]:
+        assert isinstance(job.build, TritonBuild)
+        return _compile(job.build, folder)
 
 
-def build(spec: TritonBuild, folder: Path) -> dict[str, bytes]:
+def _compile(spec: TritonBuild, folder: Path) -> dict[str, bytes]:
     import cloudpickle
     import triton
     from triton.compiler import ASTSource

@@ -8,20 +8,20 @@ import pytest
 from filelock import FileLock
 
 import raycompile
-from raycompile import machine
 from raycompile.client import cache_locks, registry
 from raycompile.client.client import Client
 from raycompile.jobs import archive
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.protocol import Priority
+from raycompile.system import machine
 from tests.support.cluster import eventually, free_port
-from tests.support.shop import answer
+from tests.support.tiny_jobs import answer
 
 GIB = 2**30
 
 
 @pytest.fixture(autouse=True)
-def host(shop, tmp_path, monkeypatch):
+def host(tiny_jobs, tmp_path, monkeypatch):
     """A host with 16 cores, 64 GiB and no cluster. Returns a function that writes its other files."""
 
     def write(files):
@@ -29,7 +29,7 @@ def host(shop, tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    shop.address = f"127.0.0.1:{free_port()}"
+    tiny_jobs.address = f"127.0.0.1:{free_port()}"
     monkeypatch.setattr(machine, "CGROUP", tmp_path / "cgroup")
     monkeypatch.setattr(machine, "PROC", tmp_path / "proc")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
@@ -64,41 +64,41 @@ def test_a_ranks_share_of_the_host(host, monkeypatch, env, files, cores, gib):
 
 
 @pytest.mark.parametrize(("ranks", "gib_a_build"), [(16, 0), (1, 40)], ids=["cores", "memory"])
-def test_builds_take_turns_where_only_one_fits(shop, monkeypatch, ranks, gib_a_build):
+def test_builds_take_turns_where_only_one_fits(tiny_jobs, monkeypatch, ranks, gib_a_build):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    shop.toolchain = replace(shop.toolchain, memory=gib_a_build * GIB)
-    alone = f"mkdir {shop.folder}/busy || exit 1; sleep 0.5; rmdir {shop.folder}/busy"
-    builds = [shop.submit(number, alone, fallback=True, priority=Priority.NEEDED) for number in range(2)]
+    tiny_jobs.toolchain = replace(tiny_jobs.toolchain, memory=gib_a_build * GIB)
+    alone = f"mkdir {tiny_jobs.folder}/busy || exit 1; sleep 0.5; rmdir {tiny_jobs.folder}/busy"
+    builds = [tiny_jobs.submit(number, alone, fallback=True, priority=Priority.NEEDED) for number in range(2)]
     assert list(map(answer, builds)) == [0, 1]
-    assert len(shop.runs()) == 2
+    assert len(tiny_jobs.runs()) == 2
 
 
-def test_ranks_that_share_a_folder_build_once(shop):
-    order = shop.order(shop.job(1, shop.at_gate), fallback=True)
-    other_rank = Client(shop.address)
+def test_ranks_that_share_a_folder_build_once(tiny_jobs):
+    order = tiny_jobs.order(tiny_jobs.job(1, tiny_jobs.at_gate), fallback=True)
+    other_rank = Client(tiny_jobs.address)
     first = other_rank.submit(order)
-    shop.running(1)
-    second = registry.client_for(shop.address).submit(order)
-    assert answer(shop.submit(2, fallback=True)) == 2
-    shop.open_gate()
-    assert (answer(first), answer(second), len(shop.runs(1))) == (1, 1, 1)
+    tiny_jobs.running(1)
+    second = registry.client_for(tiny_jobs.address).submit(order)
+    assert answer(tiny_jobs.submit(2, fallback=True)) == 2
+    tiny_jobs.open_gate()
+    assert (answer(first), answer(second), len(tiny_jobs.runs(1))) == (1, 1, 1)
     assert (raycompile.stats().compiled_local, raycompile.stats().deduplicated) == (2, 1)
     other_rank.close(10)
 
 
-def test_a_held_lock_takes_no_slot_and_is_waited_for_only_so_long(shop, monkeypatch):
+def test_a_held_lock_takes_no_slot_and_is_waited_for_only_so_long(tiny_jobs, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "16")
-    client, lock = registry.client_for(shop.address), str(shop.folder / "inductor.lock")
-    orders = [shop.order(shop.job(number), fallback=True) for number in (1, 2)]
+    client, lock = registry.client_for(tiny_jobs.address), str(tiny_jobs.folder / "inductor.lock")
+    orders = [tiny_jobs.order(tiny_jobs.job(number), fallback=True) for number in (1, 2)]
     with FileLock(lock):
         kept, dropped = (
             client.submit(replace(it, destination=replace(it.destination, inductor_lock=lock)))
             for it in orders
         )
-        assert answer(shop.submit(3, fallback=True)) == 3
+        assert answer(tiny_jobs.submit(3, fallback=True)) == 3
         client.cancel([dropped])
         eventually(dropped.cancelled)
-        assert [run.number for run in shop.runs()] == [3]
+        assert [run.number for run in tiny_jobs.runs()] == [3]
         monkeypatch.setattr(cache_locks, "_WAIT_S", 0.0)
         assert answer(kept) == 1
 

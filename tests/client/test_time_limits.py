@@ -5,18 +5,20 @@ import signal
 import pytest
 
 import raycompile
-from raycompile.client import calls, fallback, link, registry
+from raycompile.client import calls, fallback, registry, sidecar_process
 from raycompile.client.calls import NoAnswerError
-from raycompile.jobs.protocol import Claim, Keep, Publish
-from raycompile.jobs.stored import StoreSpec
+from raycompile.jobs.questions import Claim, Publish, Put
+from raycompile.jobs.store_spec import StoreSpec
 from raycompile.store.store import Store
 from tests.support.cluster import eventually, is_alive
-from tests.support.shop import answer, sidecars
+from tests.support.tiny_jobs import answer, sidecars
 
 # It says that every job has started and that all is well, and never answers anything.
 IDLE_SIDECAR = """
 from multiprocessing.connection import Connection
-from raycompile.jobs.protocol import Ask, Started, Status
+from raycompile.jobs.protocol import Ask
+from raycompile.jobs.protocol import Started
+from raycompile.jobs.protocol import Status
 
 def main(fd):
     client = Connection(fd)
@@ -32,7 +34,7 @@ def main(fd):
 STUCK_SIDECAR = """
 import ctypes
 from raycompile.cluster import connect, discovery, sidecar
-from raycompile.cluster.sidecar import main
+from raycompile.cluster.sidecar.main import main
 
 connect._JOIN_S, sidecar._LEAVING_S = 1, 0.1
 discovery.find = lambda hello: ctypes.PyDLL(None).sleep(60)
@@ -40,34 +42,40 @@ discovery.find = lambda hello: ctypes.PyDLL(None).sleep(60)
 
 
 @pytest.fixture
-def use_sidecar(shop, monkeypatch):
+def use_sidecar(tiny_jobs, monkeypatch):
     def use(source):
-        (shop.folder / "other_sidecar.py").write_text(source)
-        monkeypatch.syspath_prepend(shop.folder)
-        start = link.Helper
-        monkeypatch.setattr(link, "Helper", lambda _module, *args, **_how: start("other_sidecar", *args))
+        (tiny_jobs.folder / "other_sidecar.py").write_text(source)
+        monkeypatch.syspath_prepend(tiny_jobs.folder)
+        start = sidecar_process.Helper
+        monkeypatch.setattr(
+            sidecar_process, "Helper", lambda _module, *args, **_how: start("other_sidecar", *args)
+        )
 
     return use
 
 
-def test_a_job_that_starts_and_never_ends_is_built_here(shop, use_sidecar, monkeypatch):
+def test_a_job_that_starts_and_never_ends_is_built_here(tiny_jobs, use_sidecar, monkeypatch):
     use_sidecar(IDLE_SIDECAR)
     monkeypatch.setattr(fallback, "_DELIVERY_S", 0.1)
     monkeypatch.setattr(fallback, "_LONGEST_BUILD_S", 0.1)
-    assert answer(shop.submit(1, fallback=True, worker_wait_s=60, compile_timeout_s=float("inf")), 30) == 1
+    assert (
+        answer(tiny_jobs.submit(1, fallback=True, worker_wait_s=60, compile_timeout_s=float("inf")), 30) == 1
+    )
     assert raycompile.stats().fallback_reasons == {"result_overdue": 1}
     with pytest.raises(raycompile.ClusterUnavailableError, match="no result came"):
-        shop.submit(2, compile_timeout_s=0.1).result(30)
+        tiny_jobs.submit(2, compile_timeout_s=0.1).result(30)
 
 
-def test_a_job_that_always_loses_the_cluster_is_not_sent_for_ever(shop, use_sidecar, monkeypatch):
+def test_a_job_that_always_loses_the_cluster_is_not_sent_for_ever(tiny_jobs, use_sidecar, monkeypatch):
     use_sidecar(IDLE_SIDECAR)
     monkeypatch.setattr(fallback, "_MOST_INTERRUPTIONS", 2)
     with pytest.raises(raycompile.ClusterUnavailableError, match="lost 2 times"):
-        shop.submit(13).result(30)
+        tiny_jobs.submit(13).result(30)
 
 
-def test_a_question_that_is_never_answered_fails_and_the_next_does_not_wait(shop, use_sidecar, monkeypatch):
+def test_a_question_that_is_never_answered_fails_and_the_next_does_not_wait(
+    tiny_jobs, use_sidecar, monkeypatch
+):
     use_sidecar(IDLE_SIDECAR)
     monkeypatch.setattr(calls, "_ANSWER_S", 0.2)
     client = registry.client_for(None)
@@ -78,25 +86,25 @@ def test_a_question_that_is_never_answered_fails_and_the_next_does_not_wait(shop
     assert raycompile.stats().fallback_reasons == {"no_answer": 1}
 
 
-def test_the_alarm_that_ends_a_stuck_sidecar_gives_the_cause(shop, use_sidecar):
+def test_the_alarm_that_ends_a_stuck_sidecar_gives_the_cause(tiny_jobs, use_sidecar):
     use_sidecar(STUCK_SIDECAR)
     with pytest.raises(raycompile.ClusterUnavailableError, match="could not be looked up in 1 s"):
-        shop.submit(1).result(30)
+        tiny_jobs.submit(1).result(30)
 
 
-def test_closing_sends_what_is_queued(shop):
-    spec = StoreSpec(str(shop.folder / "store"), may_write=True, max_bytes=2**30)
+def test_closing_sends_what_is_queued(tiny_jobs):
+    spec = StoreSpec(str(tiny_jobs.folder / "store"), may_write=True, max_bytes=2**30)
     names = [spec.name("graphs", str(number)) for number in range(5)]
     client = registry.client_for("local")
     for name in names:  # More than the socket holds before the sidecar has started.
-        client.call(Keep(spec, name, bytes(2**20), replace=False))
+        client.call(Put(spec, name, bytes(2**20), replace=False))
     raycompile.shutdown()
     assert [Store(spec.location).get(name) is not None for name in names] == [True] * 5
 
 
-def test_closing_ends_a_frozen_sidecar_that_has_requests_queued(shop, monkeypatch):
-    monkeypatch.setattr(link, "_EXIT_S", 0.2)
-    connection = link.Link("local", lambda *_: None)
+def test_closing_ends_a_frozen_sidecar_that_has_requests_queued(tiny_jobs, monkeypatch):
+    monkeypatch.setattr(sidecar_process, "_EXIT_S", 0.2)
+    connection = sidecar_process.SidecarProcess("local", lambda *_: None)
     (sidecar,) = sidecars()
     sidecar.send_signal(signal.SIGSTOP)
     connection.send(bytes(2**22))

@@ -9,91 +9,93 @@ import pytest
 
 import raycompile
 from tests.support.cluster import eventually, is_alive
-from tests.support.shop import answer
+from tests.support.tiny_jobs import answer
 
 
 @pytest.fixture(autouse=True)
-def _on_shared_cluster(shop, cluster):
-    shop.address = cluster.address
+def _on_shared_cluster(tiny_jobs, cluster):
+    tiny_jobs.address = cluster.address
 
 
-def run(shop, script):
-    subprocess.run(shop.script(script), check=True, timeout=120)
+def run(tiny_jobs, script):
+    subprocess.run(tiny_jobs.script(script), check=True, timeout=120)
 
 
-def test_importing_and_building_load_neither_torch_nor_ray(shop):
+def test_importing_and_building_load_neither_torch_nor_ray(tiny_jobs):
     script = """
 import threading
 assert threading.active_count() == 1 and not psutil.Process().children()
-assert answer(shop.submit(1)) == 1
+assert answer(tiny_jobs.submit(1)) == 1
 assert not {"torch", "ray", "triton"} & sys.modules.keys()
 """
-    run(shop, script)
+    run(tiny_jobs, script)
 
 
-def test_a_forked_child_builds_on_its_own_and_leaves_its_parents_jobs_alone(shop):
+def test_a_forked_child_builds_on_its_own_and_leaves_its_parents_jobs_alone(tiny_jobs):
     script = """
-pending = shop.submit(1, shop.at_gate)
-shop.running(1)
+pending = tiny_jobs.submit(1, tiny_jobs.at_gate)
+tiny_jobs.running(1)
 if (child := os.fork()) == 0:
-    shop.open_gate()
-    sys.exit(answer(shop.submit(2)) - 2 + raycompile.stats().compiled_remote - 1)
+    tiny_jobs.open_gate()
+    sys.exit(answer(tiny_jobs.submit(2)) - 2 + raycompile.stats().compiled_remote - 1)
 assert os.waitpid(child, 0)[1] == 0
-assert (answer(pending), answer(shop.submit(3)), raycompile.stats().retries) == (1, 3, 0)
+assert (answer(pending), answer(tiny_jobs.submit(3)), raycompile.stats().retries) == (1, 3, 0)
 """
-    run(shop, script)
+    run(tiny_jobs, script)
 
 
-def test_many_threads(shop):
+def test_many_threads(tiny_jobs):
     with ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(lambda number: answer(shop.submit(number)), range(24))) == list(range(24))
+        assert list(threads.map(lambda number: answer(tiny_jobs.submit(number)), range(24))) == list(
+            range(24)
+        )
     assert raycompile.stats().compiled_remote == 24
 
 
-def test_its_own_ray_init_may_come_before_or_after(shop):
+def test_its_own_ray_init_may_come_before_or_after(tiny_jobs):
     script = """
 import ray
-assert answer(shop.submit(1)) == 1
-ray.init(shop.address)
-assert answer(shop.submit(2, address=None)) == 2
+assert answer(tiny_jobs.submit(1)) == 1
+ray.init(tiny_jobs.address)
+assert answer(tiny_jobs.submit(2, address=None)) == 2
 assert ray.get(ray.remote(num_cpus=0)(lambda: 5).remote()) == 5
 ray.shutdown()
-assert answer(shop.submit(3, address=None)) == 3
+assert answer(tiny_jobs.submit(3, address=None)) == 3
 """
-    run(shop, script)
-    assert len({run.node for run in shop.runs()}) == 1
+    run(tiny_jobs, script)
+    assert len({run.node for run in tiny_jobs.runs()}) == 1
 
 
 @pytest.mark.parametrize("how", [None, signal.SIGINT, signal.SIGKILL], ids=["exit", "ctrl_c", "kill"])
-def test_when_it_goes_its_jobs_go_unless_another_waits_for_them(shop, how):
+def test_when_it_goes_its_jobs_go_unless_another_waits_for_them(tiny_jobs, how):
     script = """
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
-builds = [shop.submit(number, shop.at_gate, max_workers=1) for number in range(4)]
+builds = [tiny_jobs.submit(number, tiny_jobs.at_gate, max_workers=1) for number in range(4)]
 input()
 """
-    with subprocess.Popen(shop.script(script), stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as user:
-        shop.running(0)
-        shared = shop.submit(3, shop.at_gate)
+    with subprocess.Popen(tiny_jobs.script(script), stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as user:
+        tiny_jobs.running(0)
+        shared = tiny_jobs.submit(3, tiny_jobs.at_gate)
         helpers = psutil.Process(user.pid).children(recursive=True)
         if how:
             user.send_signal(how)
         user.communicate(b"" if how else b"\n", timeout=30)  # With its jobs still pending.
     assert helpers
     eventually(lambda: not any(map(is_alive, helpers)), 10)
-    shop.open_gate()
-    assert (answer(shared), answer(shop.submit(4))) == (3, 4)
-    assert sorted(run.number for run in shop.runs()) == [0, 3, 4]
+    tiny_jobs.open_gate()
+    assert (answer(shared), answer(tiny_jobs.submit(4))) == (3, 4)
+    assert sorted(run.number for run in tiny_jobs.runs()) == [0, 3, 4]
 
 
-def test_two_processes_share_one_build(shop):
+def test_two_processes_share_one_build(tiny_jobs):
     script = """
-build = shop.submit(1, shop.at_gate)
-answer(shop.submit(2))
-shop.open_gate()
+build = tiny_jobs.submit(1, tiny_jobs.at_gate)
+answer(tiny_jobs.submit(2))
+tiny_jobs.open_gate()
 assert (answer(build), raycompile.stats().deduplicated) == (1, 1)
 """
-    build = shop.submit(1, shop.at_gate)
-    shop.running(1)
-    run(shop, script)
-    assert (answer(build), len(shop.runs(1))) == (1, 1)
+    build = tiny_jobs.submit(1, tiny_jobs.at_gate)
+    tiny_jobs.running(1)
+    run(tiny_jobs, script)
+    assert (answer(build), len(tiny_jobs.runs(1))) == (1, 1)

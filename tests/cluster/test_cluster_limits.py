@@ -6,30 +6,33 @@ import subprocess
 
 import pytest
 
-from raycompile.clock import AwakeClock
-from raycompile.cluster import private, tuning
-from raycompile.cluster.discovery import NoClusterError
-from raycompile.jobs.protocol import Claim
+from raycompile.cluster.coordinator import tuning_service
+from raycompile.cluster.sidecar import private_instance
+from raycompile.cluster.sidecar.discovery import NoClusterError
+from raycompile.jobs.questions import Claim
+from raycompile.system.clock import AwakeClock
 
 
-def run_as_driver(shop, cluster, body):
+def run_as_driver(tiny_jobs, cluster, body):
     start = f"import pytest, ray; ray.init({cluster.address!r})\n"
-    subprocess.run(shop.script(start + body), check=True, timeout=60)
+    subprocess.run(tiny_jobs.script(start + body), check=True, timeout=60)
 
 
-def test_a_slow_result_arrives_and_one_that_never_comes_fails(shop, cluster):
+def test_a_slow_result_arrives_and_one_that_never_comes_fails(tiny_jobs, cluster):
     body = """
 from multiprocessing import Pipe
 from raycompile.cluster import sidecar
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
-from raycompile.jobs.protocol import Ask, Finished, Requeued
+from raycompile.jobs.protocol import Ask
+from raycompile.jobs.protocol import Finished
+from raycompile.jobs.protocol import Requeued
 
 client, theirs = Pipe()
 under_test = sidecar.Sidecar(theirs)
 
 def fetch_twice(ticket, files):
-    order = shop.order(shop.job(ticket))
+    order = tiny_jobs.order(tiny_jobs.job(ticket))
     under_test._asks[ticket] = Ask(ticket, order.job, order.destination, order.priority, 60, 1)
     for _ in range(2):
         under_test._install(Finished(ticket, Outcome(Verdict.BUILT, "node"), archive=files))
@@ -44,10 +47,10 @@ assert fetch_twice(1, slow.remote(1)) is Verdict.BUILT
 sidecar._FETCH_S = 0.1, 0.2
 assert fetch_twice(2, slow.remote(600)) is Verdict.LOST
 """
-    run_as_driver(shop, cluster, body)
+    run_as_driver(tiny_jobs, cluster, body)
 
 
-def test_joining_spares_a_coordinator_that_starts_slowly_and_gives_up_on_frozen_ones(shop, cluster):
+def test_joining_spares_a_coordinator_that_starts_slowly_and_gives_up_on_frozen_ones(tiny_jobs, cluster):
     body = """
 from raycompile.cluster import connect
 
@@ -70,15 +73,15 @@ connect._STUCK_S, connect._MOST_COORDINATORS = 0.2, 2
 with pytest.raises(connect.NoClusterError, match="froze 2 times"):
     join(Coordinator.remote(0, 600), Coordinator.remote(0, 600))
 """
-    run_as_driver(shop, cluster, body)
+    run_as_driver(tiny_jobs, cluster, body)
 
 
 def test_a_claim_stops_waiting_for_an_owner_that_never_decides(monkeypatch):
-    monkeypatch.setattr(tuning, "LONGEST_CLAIM_S", 0.1)
-    monkeypatch.setattr(tuning, "_RECHECK_S", 0.02)
+    monkeypatch.setattr(tuning_service, "LONGEST_CLAIM_S", 0.1)
+    monkeypatch.setattr(tuning_service, "_RECHECK_S", 0.02)
 
     async def claim_twice():
-        coordinator = tuning.Tuning(AwakeClock())
+        coordinator = tuning_service.TuningService(AwakeClock())
         for client in ("owner", "other"):
             coordinator.heard_from(client)
             assert await asyncio.wait_for(coordinator.answer(client, "{}", "", Claim("key")), 10) is None
@@ -87,8 +90,8 @@ def test_a_claim_stops_waiting_for_an_owner_that_never_decides(monkeypatch):
 
 
 def test_a_private_instances_name_that_lets_nobody_in_is_given_up(monkeypatch):
-    monkeypatch.setattr(private, "_CONNECT_S", 0.1)
-    lease = object.__new__(private.Lease)
+    monkeypatch.setattr(private_instance, "_CONNECT_S", 0.1)
+    lease = object.__new__(private_instance.Lease)
     lease._name, lease._may_start = f"\0raycompile-test-{id(lease)}", False
     with socket.socket(socket.AF_UNIX) as holder:
         holder.bind(lease._name)

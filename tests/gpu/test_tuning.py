@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import raycompile
-from raycompile.workers import gpu_load
+from raycompile.inductor.tuning import gpu_load
 from tests.support import kernels
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.cluster import eventually, named, send
@@ -87,7 +87,7 @@ def test_a_killed_tuning_actor_costs_no_candidate(cluster, warnings_given):
 def test_no_context_is_left_when_the_compiled_function_returns(cluster):
     assert tune_a_gemm().benchmarked_remote >= 9
     (actor,) = cluster.processes("ray::TuningActor")
-    (host,) = named(actor.children(recursive=True), "raycompile.workers.serve")
+    (host,) = named(actor.children(recursive=True), "raycompile.workers.main")
     assert not [file for file in os.scandir(f"/proc/{host.pid}/fd") if "nvidia" in os.readlink(file)]
 
 

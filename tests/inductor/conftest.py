@@ -1,14 +1,14 @@
 import pytest
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from tests.support.fake_timing import Stopwatch
+from tests.support.fake_timing import TimingLog
 
 
 @pytest.fixture
-def stopwatch(cluster):
-    (stopwatch := Stopwatch(cluster.folder)).reset()
-    yield stopwatch
-    stopwatch.reset()
+def timing_log(cluster):
+    (timing_log := TimingLog(cluster.folder)).reset()
+    yield timing_log
+    timing_log.reset()
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ def test_training_builds_the_late_backward_on_actors():
     assert_all_built_by_actors(after_forward + 1)
 
 
+@pytest.mark.slow
 def test_graph_breaks_and_a_recompile_to_dynamic_shapes():
     compiled = torch.compile(kernels.with_graph_break, backend="raycompile")
     for x in (torch.randn(8, 100), torch.randn(16, 300), torch.randn(24, 500)):
@@ -54,6 +55,7 @@ def test_the_collector_runs_less_only_during_a_compile(fails):
     assert gc.get_threshold() == before
 
 
+@pytest.mark.slow
 def test_inductors_options_take_effect():
     x = torch.randn(100)
     compiled = torch.compile(kernels.pointwise, backend="raycompile", options={"cpp.simdlen": 0})

@@ -12,10 +12,10 @@ from torch._dynamo.utils import get_compilation_metrics
 from torch._inductor.utils import run_and_get_code
 
 import raycompile
-from raycompile.report import recording
+from raycompile.report import read_recording
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors
-from tests.support.fake_timing import Stopwatch
+from tests.support.fake_timing import TimingLog
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("on_cluster")
 @pytest.fixture
 def recorded(tmp_path):
     raycompile.configure(record=tmp_path / "recordings")
-    return lambda: recording.read(*recording.find(tmp_path / "recordings"))
+    return lambda: read_recording.read(*read_recording.find(tmp_path / "recordings"))
 
 
 def test_training_has_both_graphs_each_build_and_what_was_waited_for(recorded):
@@ -39,11 +39,11 @@ def test_training_has_both_graphs_each_build_and_what_was_waited_for(recorded):
     assert len(builds) == report.counts["compiled_remote"] == raycompile.stats().compiled_remote > 1
     assert all(span.name.startswith("cpp_fused") for span in builds)
     assert 0 < report.waits["builds"] < report.compile_seconds
-    assert [tuple(graph["bytes"]) for graph in report.memory] == [recording.ORDERS] * 2
+    assert [tuple(graph["bytes"]) for graph in report.memory] == [read_recording.ORDERS] * 2
 
 
 def test_tuning_has_its_actors_lane_and_its_winners(fake_h100, cluster, recorded):
-    Stopwatch(cluster.folder).reset()
+    TimingLog(cluster.folder).reset()
     fake_gpu.tune_only({"coordinate_descent_tuning": True, "epilogue_fusion": False})
     report = recorded()
     (timings,) = (spans for lane, spans in report.lanes.items() if lane.startswith("tuning-"))
@@ -100,6 +100,7 @@ def test_torchs_metrics_and_logs_see_our_builds(fake_h100, caplog):
 
 
 @pytest.mark.any_torch
+@pytest.mark.slow
 def test_tlparse_reads_torchs_trace(cluster, tmp_path):
     script = "import torch; torch.compile(lambda x: x.sin(), backend='raycompile')(torch.ones(64))"
     env = {

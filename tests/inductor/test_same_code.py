@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.usefixtures("on_cluster"), pytest.mark.any_torch]
     ("family", "dynamic", "trains"),
     [("gpt2", False, True), ("llama", True, False), ("bert", True, False), ("resnet", False, False)],
 )
+@pytest.mark.slow
 def test_the_code_is_stocks(empty_caches, monkeypatch, backward_ahead, family, dynamic, trains):
     make, make_inputs = FAMILIES[family]
     model, inputs = make().train(trains), make_inputs()

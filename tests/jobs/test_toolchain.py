@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from raycompile.jobs import digests, facts
+from raycompile.jobs import facts
 from raycompile.jobs.facts import content_fact, native_flags
 from raycompile.jobs.places import Places
 from raycompile.jobs.toolchain import MismatchError, Toolchain
+from raycompile.system import digests
 
 
 def torch_at(folder, version):
@@ -154,7 +155,7 @@ def test_a_worker_looks_again_at_files_that_have_changed(tmp_path):
 )
 def test_a_machine_of_another_architecture_is_unfit():
     toolchain = Toolchain.describe("triton", ["torch", "triton"], {}, Places.here())
-    script = "import pickle, sys; from raycompile.workers.builder import Builder\n"
+    script = "import pickle, sys; from raycompile.workers.process import Builder\n"
     script += "print(Builder(pickle.load(sys.stdin.buffer)).prepare())"
     said = subprocess.check_output(
         ["setarch", "i686", sys.executable, "-c", script], input=pickle.dumps(toolchain)

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from raycompile.cli import main
-from raycompile.report.recorder import recorder
+from raycompile.report.write_recording import recorder
 
 RECORDING = Path(__file__).with_name("format1.raycompile.jsonl")
 

@@ -9,11 +9,11 @@ import pytest
 
 import raycompile
 from raycompile.client import registry
-from raycompile.jobs.protocol import Prefetch
-from raycompile.jobs.stored import StoreSpec
+from raycompile.jobs.questions import Prefetch
+from raycompile.jobs.store_spec import StoreSpec
 from raycompile.store.store import Store
 from tests.support.cluster import UNSHARE, can_hide_folders, eventually, free_port
-from tests.support.shop import SEGFAULT, answer, sidecars
+from tests.support.tiny_jobs import SEGFAULT, answer, sidecars
 
 CAP = 10**9
 
@@ -23,52 +23,57 @@ def served():
     return stats.compiled_remote, stats.cache_hits
 
 
-def test_another_cluster_builds_nothing(shop, cluster, location):
+def test_another_cluster_builds_nothing(tiny_jobs, cluster, location):
     for address in (cluster.address, "local"):
-        assert answer(shop.submit(7, address=address, store=StoreSpec(location, True, CAP))) == 7
+        assert answer(tiny_jobs.submit(7, address=address, store=StoreSpec(location, True, CAP))) == 7
         raycompile.shutdown()
-    assert (served(), len(shop.runs())) == ((1, 1), 1)
+    assert (served(), len(tiny_jobs.runs())) == ((1, 1), 1)
 
 
-def test_no_private_instance_starts_while_the_store_has_every_answer(shop, cluster, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_no_private_instance_starts_while_the_store_has_every_answer(
+    tiny_jobs, cluster, tmp_path, monkeypatch
+):
     monkeypatch.setenv("SLURM_JOB_ID", str(tmp_path))  # It is to share no other test's instance.
     spec = StoreSpec(str(tmp_path / "store"), True, CAP)
-    shop.submit(7, address=cluster.address, store=spec).result(120)
+    tiny_jobs.submit(7, address=cluster.address, store=spec).result(120)
     raycompile.shutdown()
-    shop.submit(7, address="local", store=spec).result(120)
+    tiny_jobs.submit(7, address="local", store=spec).result(120)
     (sidecar,) = sidecars()
     with pytest.raises(TimeoutError):
         eventually(sidecar.children, 2)
-    shop.submit(8, address="local", store=spec).result(120)
+    tiny_jobs.submit(8, address="local", store=spec).result(120)
     assert sidecar.children()
 
 
-def test_a_slow_write_outlasts_the_goodbye_to_the_cluster(shop, cluster, s3_url, monkeypatch):
+@pytest.mark.slow
+def test_a_slow_write_outlasts_the_goodbye_to_the_cluster(tiny_jobs, cluster, s3_url, monkeypatch):
     from moto.s3.models import S3Backend
 
     put = S3Backend.put_object
     monkeypatch.setattr(S3Backend, "put_object", lambda *args, **how: time.sleep(1) or put(*args, **how))
-    assert answer(shop.submit(7, address=cluster.address, store=StoreSpec(s3_url, True, CAP))) == 7
+    assert answer(tiny_jobs.submit(7, address=cluster.address, store=StoreSpec(s3_url, True, CAP))) == 7
     raycompile.shutdown()
     assert len(list(Store(s3_url).entries())) == 1
 
 
-def test_by_default_it_is_on_the_head_and_outlives_the_cluster(shop, new_cluster):
-    shop.address = (cluster := new_cluster(1)).address
+@pytest.mark.slow
+def test_by_default_it_is_on_the_head_and_outlives_the_cluster(tiny_jobs, new_cluster):
+    tiny_jobs.address = (cluster := new_cluster(1)).address
     spec = StoreSpec("", True, CAP)
-    assert answer(shop.submit(7, store=spec)) == 7
+    assert answer(tiny_jobs.submit(7, store=spec)) == 7
     raycompile.shutdown()
     assert len(list(cluster.folder.glob(".cache/raycompile/store/v1/kernels/*/*"))) == 1
     cluster.head.kill()
     cluster.start_head()
-    assert (answer(shop.submit(7, store=spec)), served()) == (7, (1, 1))
+    assert (answer(tiny_jobs.submit(7, store=spec)), served()) == (7, (1, 1))
 
 
-def test_damage_is_repaired_and_a_read_only_client_writes_nothing(shop, cluster, tmp_path):
-    shop.address, spec = cluster.address, StoreSpec(str(tmp_path / "store"), True, CAP)
+def test_damage_is_repaired_and_a_read_only_client_writes_nothing(tiny_jobs, cluster, tmp_path):
+    tiny_jobs.address, spec = cluster.address, StoreSpec(str(tmp_path / "store"), True, CAP)
 
     def build(number, spec):
-        assert answer(shop.submit(number, store=spec)) == number
+        assert answer(tiny_jobs.submit(number, store=spec)) == number
         raycompile.shutdown()
         return list(Path(spec.location).glob("v1/kernels/*/*"))
 
@@ -80,34 +85,37 @@ def test_damage_is_repaired_and_a_read_only_client_writes_nothing(shop, cluster,
     assert raycompile.stats().cache_hits == 1
 
 
-def test_a_fault_is_never_stored_and_a_local_build_is(shop, new_cluster, cluster, tmp_path):
+@pytest.mark.slow
+def test_a_fault_is_never_stored_and_a_local_build_is(tiny_jobs, new_cluster, cluster, tmp_path):
     spec = StoreSpec(str(tmp_path / "store"), True, CAP)
-    assert shop.submit(7, SEGFAULT, address=cluster.address, store=spec).exception(120)
-    assert answer(shop.submit(8, address=new_cluster(0).address, store=spec, fallback=True)) == 8
+    assert tiny_jobs.submit(7, SEGFAULT, address=cluster.address, store=spec).exception(120)
+    assert answer(tiny_jobs.submit(8, address=new_cluster(0).address, store=spec, fallback=True)) == 8
     eventually(lambda: list(tmp_path.glob("store/v1/kernels/*/[0-9a-f]*")))
     raycompile.shutdown()
     assert (len(list(tmp_path.glob("store/v1/kernels/*/*"))), raycompile.stats().compiled_local) == (1, 1)
 
 
 @pytest.mark.skipif(not can_hide_folders(), reason="needs mount namespaces")
-def test_a_full_disk_fails_no_build_and_keeps_no_half_entry(shop, tmp_path):
+@pytest.mark.slow
+def test_a_full_disk_fails_no_build_and_keeps_no_half_entry(tiny_jobs, tmp_path):
     (store := tmp_path / "store").mkdir()
     script = f"""
-from raycompile.jobs.stored import StoreSpec
+from raycompile.jobs.store_spec import StoreSpec
 from tests.support.cluster import eventually
 noise = "char noise[] = {{%s}};" % ",".join(str(byte % 128) for byte in os.urandom(50_000))
-assert answer(shop.submit(1, extra=noise, store=StoreSpec("{store}", True, {CAP}))) == 1
+assert answer(tiny_jobs.submit(1, extra=noise, store=StoreSpec("{store}", True, {CAP}))) == 1
 eventually(lambda: raycompile.stats().fallback_reasons == {{"store_unavailable": 1}})
 assert [file.name for file in Path("{store}").rglob("*") if file.is_file()] == ["FORMAT"]
 """
     small = [*UNSHARE, "sh", "-ec", 'mount -t tmpfs -o size=16k none "$0"; exec "$@"', store]
-    done = subprocess.run([*small, *shop.script(script)], capture_output=True, text=True)
+    done = subprocess.run([*small, *tiny_jobs.script(script)], capture_output=True, text=True)
     assert (done.returncode, "No space left" in done.stderr) == (0, True), done.stderr
 
 
 @pytest.mark.parametrize("fault", ["not a folder", "unwritable", "newer", "unreachable", "unknown scheme"])
+@pytest.mark.slow
 def test_a_store_in_trouble_fails_no_build(
-    shop, cluster, tmp_path, warnings_given, request, monkeypatch, fault
+    tiny_jobs, cluster, tmp_path, warnings_given, request, monkeypatch, fault
 ):
     (tmp_path / "FORMAT").write_text("2\n")
     places = {
@@ -120,13 +128,17 @@ def test_a_store_in_trouble_fails_no_build(
         places[fault] = request.getfixturevalue("s3_url")
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     spec = StoreSpec(str(places[fault]), True, CAP)
-    assert [answer(shop.submit(number, address=cluster.address, store=spec)) for number in (1, 2)] == [1, 2]
+    assert [answer(tiny_jobs.submit(number, address=cluster.address, store=spec)) for number in (1, 2)] == [
+        1,
+        2,
+    ]
     (warning,) = eventually(warnings_given)
     assert "going on without the store" in warning
     assert served() == (2, 0)
 
 
-def test_a_missing_timing_starts_the_private_instance_so_that_ranks_can_agree(shop, tmp_path):
+@pytest.mark.slow
+def test_a_missing_timing_starts_the_private_instance_so_that_ranks_can_agree(tiny_jobs, tmp_path):
     store, client = StoreSpec(str(tmp_path / "store"), True, CAP), registry.client_for("local")
     client.call(Prefetch(store, (store.name("tuning", "missing"),))).result(60)
     eventually(lambda: client.is_up)

@@ -9,10 +9,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import raycompile
 from raycompile import settings
-from raycompile.cluster.store_access import StoreAccess
-from raycompile.jobs.redaction import redact
-from raycompile.store.commands import cache
+from raycompile.cli.cache import cache
+from raycompile.cluster.sidecar.store_access import StoreAccess
 from raycompile.store.store import Store
+from raycompile.system.redaction import redact
 
 URLS = [
     "refusing://me:hunter2@host/store",
@@ -42,7 +42,7 @@ def test_no_message_has_them(url):
     spec, printed = chosen.store_spec(), []
     access = StoreAccess(printed.append)
     access.get(spec, [spec.name("graphs", "key")])  # What a compile warns of.
-    printed += [access.take_stock(spec, True)["error"], repr(chosen), repr(spec)]  # `status` and `doctor`.
+    printed += [access.info(spec, True)["error"], repr(chosen), repr(spec)]  # `status` and `doctor`.
     printed.append(CliRunner().invoke(cache, ["info", "--store", url]).output)
     for fail in (lambda: Store(url), lambda: raycompile.configure(record=url)):
         with pytest.raises(raycompile.RaycompileError) as caught:

@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raycompile.cli import main
-from raycompile.jobs.stored import Name, StoreSpec
+from raycompile.jobs.store_spec import Name, StoreSpec
 from raycompile.store import entry
-from raycompile.store.shelves import Shelves
+from raycompile.store.service import StoreService
 from raycompile.store.store import Store, StoreError, path_of
 from tests.support.cluster import eventually
 
@@ -56,16 +56,16 @@ def test_any_flipped_bit_or_cut_is_damage(value, data):
 
 
 def test_the_first_stands_unless_it_is_damaged_or_replaced(location):
-    shelves, spec = Shelves(), StoreSpec(location, True, NO_CAP)
+    store_service, spec = StoreService(), StoreSpec(location, True, NO_CAP)
 
     def after_putting(value, replace=False):
-        shelves.put(spec, name(0), value, replace)
-        return shelves.get(spec, [name(0), name(1)])
+        store_service.put(spec, name(0), value, replace)
+        return store_service.get(spec, [name(0), name(1)])
 
     assert after_putting(b"first") == after_putting(b"second") == [b"first", None]
     assert after_putting(b"third", replace=True) == [b"third", None]
     Store(location).write_encoded(name(0), b"damage")
-    assert shelves.get(spec, [name(0)]) == [None]
+    assert store_service.get(spec, [name(0)]) == [None]
     assert after_putting(b"fourth") == [b"fourth", None]
 
 
@@ -125,9 +125,9 @@ def test_the_least_recently_used_go_first(tmp_path):
 
 
 def test_the_cap_is_kept_without_a_command(location):
-    shelves, spec = Shelves(), StoreSpec(location, True, 10_000)
+    store_service, spec = StoreService(), StoreSpec(location, True, 10_000)
     for number in range(30):
-        shelves.put(spec, name(number), os.urandom(1000), False)
+        store_service.put(spec, name(number), os.urandom(1000), False)
     eventually(lambda: 0 < sum(file.size for _, file in Store(location).entries()) <= 10_000)
 
 
@@ -136,7 +136,7 @@ def test_a_newer_format_is_refused_and_left_whole(tmp_path):
     (tmp_path / "FORMAT").write_text("2\n")
     before = contents(tmp_path)
     with pytest.raises(StoreError, match="has format 2"):
-        Shelves().put(StoreSpec(str(tmp_path), True, 1), name(1), b"", True)
+        StoreService().put(StoreSpec(str(tmp_path), True, 1), name(1), b"", True)
     for command in ("clear", "prune", "verify", "info"):
         result = cache(command, tmp_path)
         assert (result.exit_code, "Upgrade raycompile" in result.output) == (1, True)

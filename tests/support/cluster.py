@@ -16,12 +16,16 @@ from pathlib import Path
 
 import psutil
 
-from raycompile.cluster.private import RAY_ENV
-from raycompile.processes import Guard
+from raycompile.cluster.sidecar.private_instance import RAY_ENV
+from raycompile.system.processes import Guard, own_folder
 
 CORES = len(os.sched_getaffinity(0))
 _SITE = Path(__file__).with_name("site")
 _OBJECT_STORE_BYTES = 200 * 2**20
+
+SHARED_TEMP = "TEST_SHARED_TEMP"
+"""If this variable names a folder, nodes share their precompiled headers and digests of files there."""
+
 UNSHARE = ["unshare", "--mount", *([] if os.getuid() == 0 else ["--map-current-user", "--keep-caps"])]
 
 
@@ -84,6 +88,9 @@ class Node:
     def __init__(self, command, env, parent):
         self.temp = Path(tempfile.mkdtemp(prefix="n", dir=parent))
         self.name = self.temp.name
+        for name in ("raycompile-headers", "raycompile-digests") if env.get(SHARED_TEMP) else ():
+            shared = own_folder(Path(env[SHARED_TEMP]), name)
+            (self.temp / shared.name).symlink_to(shared)
         self._log = parent / f"{self.temp.name}.log"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(

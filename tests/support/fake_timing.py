@@ -17,7 +17,7 @@ BEST = {"XBLOCK": 32, "num_warps": 2}
 _launched = threading.local()
 
 
-class Stopwatch:
+class TimingLog:
     """The test's side: what was timed on actors, and Python to run in each timing first."""
 
     def __init__(self, folder):
@@ -76,7 +76,7 @@ def _benchmark(_benchmarker, fn, *args, **kwargs):
         "precision": torch.backends.cuda.matmul.fp32_precision,
     }
     if timing["node"]:
-        Stopwatch(os.environ["HOME"]).record(timing)
+        TimingLog(os.environ["HOME"]).record(timing)
     distance = sum(abs(math.log2(fields.get(name, best) / best)) for name, best in BEST.items())
     return (1 + distance / 100 if result else 9) + random.SystemRandom().random() / 1000
 
@@ -89,7 +89,7 @@ def install(monkeypatch):
     monkeypatch.setattr(benchmarking.Benchmarker, "benchmark", _benchmark)
     monkeypatch.setattr(benchmarking.benchmarker, "__class__", benchmarking.InductorBenchmarker)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
-    monkeypatch.setattr("raycompile.workers.gpu_load.is_shared", lambda: False)
+    monkeypatch.setattr("raycompile.inductor.tuning.gpu_load.is_shared", lambda: False)
 
 
 def take_over():

@@ -16,7 +16,6 @@ def run_python(cluster, tmp_path):
             "RAYCOMPILE_ADDRESS": cluster.address,
             "RAYCOMPILE_FALLBACK": "0",
             "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
-            "TORCHINDUCTOR_VEC_ISA_OK": "1",  # Probing takes longer than most of these scripts.
             "PYTHONPATH": os.getcwd(),
             "TORCH_COMPILE_CACHE_KEY_TAG": tmp_path.name,
         }

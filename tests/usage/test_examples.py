@@ -28,7 +28,6 @@ def run(tmp_path):
             "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
             "RAYCOMPILE_FALLBACK": "0",
             "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
-            "TORCHINDUCTOR_VEC_ISA_OK": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "RAY_TMPDIR": short,
         }
@@ -51,6 +50,7 @@ def assert_two_ranks_built_each_kernel_once(output, tmp_path):
 
 
 @needs_root
+@pytest.mark.slow
 def test_two_nodes(run):
     output = run(*OWN_NETWORK, "./two_nodes.sh", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1").stdout
     assert len(re.findall(r"ok +node .*127\.0\.0\.[23].*built a kernel", output)) == 4
@@ -58,6 +58,7 @@ def test_two_nodes(run):
     assert re.search(r"kernels +[1-9]", output)
 
 
+@pytest.mark.slow
 def test_hugging_face(run, tmp_path):
     import tokenizers
     import transformers
@@ -73,6 +74,7 @@ def test_hugging_face(run, tmp_path):
 
 
 @needs_root
+@pytest.mark.slow
 def test_ddp_under_torchrun(run, tmp_path):
     done = run(*OWN_NETWORK, "torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=2", "ddp.py")
     assert_two_ranks_built_each_kernel_once(done.stdout, tmp_path)
@@ -80,6 +82,7 @@ def test_ddp_under_torchrun(run, tmp_path):
 
 
 @needs_root
+@pytest.mark.slow
 def test_ddp_under_slurm(run, tmp_path):
     """Slurm is simulated, with one node: srun drops its options and runs the command."""
     for name, body in {
@@ -98,12 +101,14 @@ def test_ddp_under_slurm(run, tmp_path):
 
 
 @needs_root
+@pytest.mark.slow
 def test_ray_train(run, tmp_path):
     assert_two_ranks_built_each_kernel_once(
         run(*OWN_NETWORK, "python", "ray_train.py", RAY_DEDUP_LOGS="0").stdout, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_max_autotune_and_its_report(run):
     assert "Candidates timed: 4" in run("python", "max_autotune.py", RAYCOMPILE_ADDRESS="local").stdout
     assert re.search(
@@ -113,6 +118,7 @@ def test_max_autotune_and_its_report(run):
     )
 
 
+@pytest.mark.slow
 def test_warm_store(run):
     script = (
         "import raycompile, torch; torch.compile(lambda x: x.sin(), backend='raycompile')(torch.ones(64));"

@@ -3,6 +3,8 @@
 import os
 import sys
 
+import pytest
+
 COMPILE = """
 import sys, torch
 x = torch.randn(100)
@@ -13,6 +15,7 @@ stats = raycompile.stats()
 """
 
 
+@pytest.mark.slow
 def test_a_host_with_one_core_uses_the_cluster(run_python):
     pin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])"
     run_python(f"{pin}{COMPILE}assert (stats.compiled_remote, stats.compiled_local) == (1, 0)")
@@ -29,6 +32,7 @@ assert (stats.compiled_remote, stats.fallback_reasons) == (0, {"compile_threads_
     )
 
 
+@pytest.mark.slow
 def test_without_triton_a_cpu_model_compiles_quietly(run_python):
     block = "import sys; sys.modules['triton'] = None"
     done = run_python(f"{block}{COMPILE}assert stats.compiled_remote == 1", sys.executable, "-Wignore")
@@ -36,6 +40,7 @@ def test_without_triton_a_cpu_model_compiles_quietly(run_python):
     assert [line for line in done.stderr.splitlines() if "torch/utils/" not in line] == []
 
 
+@pytest.mark.slow
 def test_without_triton_a_gpu_model_gets_one_clear_error(run_python):
     script = """
         import pytest, sys
@@ -48,13 +53,14 @@ def test_without_triton_a_gpu_model_gets_one_clear_error(run_python):
     assert "raycompile" not in run_python(script).stderr
 
 
-def test_a_torch_whose_hook_target_has_changed_compiles_as_stock(run_python):
+def test_a_torch_whose_core_has_changed_compiles_as_stock(run_python):
     change = """
-from torch._inductor import codecache, config
+from torch._inductor import async_compile, config
 config.cpp_cache_precompile_headers = False
-del codecache._precompile_header
+wait = async_compile.AsyncCompile.wait
+async_compile.AsyncCompile.wait = lambda self, renamed: wait(self, renamed)
 """
     checks = 'assert stats.compiled_remote == 0 and stats.fallback_reasons == {"unsupported_torch": 1}\n'
     done = run_python(change + COMPILE + checks + COMPILE, RAYCOMPILE_FALLBACK="1")
     assert done.stderr.count("raycompile: compiling as stock Inductor does") == 1
-    assert "_precompile_header is missing" in done.stderr
+    assert "AsyncCompile.wait has changed" in done.stderr

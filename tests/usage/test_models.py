@@ -10,6 +10,7 @@ from tests.support.checks import assert_all_built_by_actors
 
 
 @pytest.mark.usefixtures("on_cluster")
+@pytest.mark.slow
 def test_generate_with_a_static_cache():
     torch.manual_seed(0)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2)).eval()
@@ -23,6 +24,7 @@ def test_generate_with_a_static_cache():
     assert_all_built_by_actors(4)
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2_on_two_ranks(run_python, tmp_path):
     script = f"""
         import os, sys
@@ -62,6 +64,7 @@ def test_ddp_and_fsdp2_on_two_ranks(run_python, tmp_path):
     run_python(script, "sh", "-c", both, sys.executable, GLOO_SOCKET_IFNAME="lo")
 
 
+@pytest.mark.slow
 def test_of_two_ranks_only_one_hits_and_a_new_machine_compiles_and_probes_nothing(run_python, tmp_path):
     script = f"""
         import os, subprocess, sys

@@ -9,7 +9,7 @@ import time
 
 
 def _simulate_a_gpu():
-    if "raycompile.workers.timing" in sys.modules:
+    if "raycompile.inductor.worker.timing" in sys.modules:
         sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
         from tests.support import fake_timing
 

@@ -1,0 +1,5 @@
+"""The ``raycompile`` command."""
+
+from raycompile.cli.main import main
+
+__all__ = ["main"]

@@ -1,0 +1,51 @@
+"""A command's connection to the cluster. It goes through a sidecar, since Ray's calls can hang or exit."""
+
+import queue
+import time
+from typing import TypeVar, cast
+
+from raycompile.client.sidecar_process import SidecarProcess
+from raycompile.errors import ClusterUnavailableError
+from raycompile.jobs.protocol import Call, Lost, Notice, Reply
+from raycompile.jobs.questions import Question
+
+_ANSWER_S = 120.0
+
+_Answer = TypeVar("_Answer")
+
+
+class CommandConnection:
+    def __init__(self, address: str | None, may_start: bool) -> None:
+        """``may_start`` allows a private instance to be started for it."""
+        self._notices: queue.SimpleQueue[list[Notice]] = queue.SimpleQueue()
+        self._number = 0
+        self._lost: Lost | None = None
+        self._link: SidecarProcess | None = None
+        try:
+            self._link = SidecarProcess(address, lambda _link, notices: self._notices.put(notices), may_start)
+        except OSError as error:
+            self._lost = Lost(f"the sidecar process did not start: {error}")
+
+    def ask(self, question: Question[_Answer], work_s: float = 0.0) -> _Answer:
+        self._number += 1
+        if self._link is not None:
+            self._link.send(Call(self._number, question))
+        deadline = time.monotonic() + _ANSWER_S + work_s
+        while self._lost is None:
+            try:
+                notices = self._notices.get(timeout=max(0.0, deadline - time.monotonic()))
+            except queue.Empty:
+                notices = [Lost(f"it has not answered for {_ANSWER_S + work_s:.0f} s")]
+            for notice in notices:
+                if isinstance(notice, Lost):
+                    self._lost = notice
+                elif isinstance(notice, Reply) and notice.number == self._number:
+                    if notice.error:
+                        raise ClusterUnavailableError(notice.error)
+                    return cast(_Answer, notice.answer)
+        raise ClusterUnavailableError(self._lost.cause)
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()
+            self._link.wait_closed()

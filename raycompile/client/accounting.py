@@ -1,0 +1,68 @@
+"""Counts and records how each job ended."""
+
+import logging
+import time
+
+from raycompile.client import failures
+from raycompile.client.ticket import Ticket
+from raycompile.jobs.job import Outcome, Verdict
+from raycompile.jobs.protocol import Finished
+from raycompile.report.counters import counters
+from raycompile.report.write_recording import recorder
+from raycompile.system import machine
+
+log = logging.getLogger(__name__)
+
+_COUNTERS = {"store": "cache_hits", "joined": "deduplicated", "remote": "compiled_remote"}
+
+
+def built_by_cluster(ticket: Ticket, finished: Finished) -> None:
+    how = "store" if finished.from_store else "joined" if finished.joined else "remote"
+    counters.add(_COUNTERS[how])
+    _note(ticket, finished.outcome, how)
+
+
+def built_here(ticket: Ticket, outcome: Outcome, reason: str) -> None:
+    counters.add_local(reason)
+    _note(ticket, outcome, "local")
+    if ticket.failures:
+        first = ticket.failures[0]
+        why = f"node {first.host} could not: {failures.summary(first)}"
+        counters.warn_once(reason, f"built {ticket.order.job.name} here, because {why}")
+
+
+def built_by_another_process(ticket: Ticket, outcome: Outcome) -> None:
+    """That process shares this one's cache folder, and has counted its own fallback."""
+    counters.add(_COUNTERS["joined"])
+    _note(ticket, outcome, "joined")
+
+
+def failed(ticket: Ticket, outcome: Outcome) -> None:
+    log.debug("%s %s on %s: %s", ticket.order.job.name, outcome.verdict.value, outcome.host, outcome.detail)
+    if outcome.verdict is Verdict.TIMED_OUT:
+        counters.add("timeouts")
+    _note(ticket, outcome, "failed")
+
+
+def _note(ticket: Ticket, outcome: Outcome, how: str) -> None:
+    if outcome.seconds and how != "failed":
+        counters.add_time(ticket.order.job.name, outcome.seconds)
+    since_asked = time.monotonic() - ticket.builds[0].asked_at
+    recorder.add(
+        "build",
+        ticket.order.job.name,
+        outcome.seconds,
+        how=how,
+        lane=outcome.lane,
+        since_asked=since_asked,
+        batch_size=outcome.batch_size,
+    )
+
+
+def found_no_cluster() -> None:
+    if machine.has_several_nodes() and machine.rank() == 0:
+        counters.warn_once(
+            "not_shared",
+            "this job has several nodes and no cluster address, so its nodes share no builds and no tuning. "
+            "Start Ray on them, and set RAY_ADDRESS.",
+        )

@@ -1,0 +1,108 @@
+"""One sidecar, from the client's side. Nothing here ever blocks the caller."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raycompile.client import logs
+from raycompile.jobs.protocol import AlarmSet, Hello, Lost, Notice, Request
+from raycompile.system.processes import Helper, start_thread, tail
+
+_PACKAGE_FIELDS = ("pip", "uv", "conda", "py_executable", "image_uri")
+_EXIT_S = 7.0  # It may have a last graph to store.
+
+
+def _hello(address: str | None, may_start: bool) -> Hello:
+    """Asks Ray where this process is only if the user has imported Ray."""
+    own_cluster = None
+    runtime_env: Mapping[str, Any] = {}
+    with contextlib.suppress(ValueError, KeyError, TypeError):  # Set by `ray job submit`.
+        runtime_env = dict(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["runtime_env"])
+    # A module of the user's own may be named ray. Only the real one has this extension.
+    ray = sys.modules.get("ray") if "ray._raylet" in sys.modules else None
+    if hasattr(ray, "is_initialized") and ray is not None and ray.is_initialized():
+        if ray.util.client.ray.is_connected():
+            own_cluster = "ray://" + ray.util.client.ray.get_context().client_worker._conn_str
+        else:
+            context = ray.get_runtime_context()
+            own_cluster, runtime_env = context.gcs_address, context.runtime_env
+    packages = {
+        name: runtime_env[name] for name in _PACKAGE_FIELDS if name in runtime_env and address != "local"
+    }
+    name = f"{os.path.basename(sys.argv[0] if sys.argv else '')} ({os.getpid()} on {socket.gethostname()})"
+    return Hello(address, own_cluster, json.dumps(packages, sort_keys=True), name, may_start)
+
+
+class SidecarProcess:
+    def __init__(
+        self,
+        address: str | None,
+        deliver: Callable[["SidecarProcess", list[Notice]], None],
+        may_start: bool = True,
+    ) -> None:
+        """Raises OSError if the sidecar, or a thread for it, cannot start."""
+        self._hello = _hello(address, may_start)
+        self._deliver = deliver
+        self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._helper = Helper("raycompile.cluster.sidecar.main", os.environ, logs.new(), runs_user_code=False)
+        try:
+            self._writer = start_thread("raycompile-writer", self._write)
+            start_thread("raycompile-reader", self._read)
+        except OSError:
+            self.close()
+            self._helper.close()
+            raise
+
+    def send(self, request: Request) -> None:
+        self._outbox.put(request)
+
+    def close(self) -> None:
+        """Send what is queued and let the sidecar say goodbye to the cluster. Kill it if it will not."""
+        connection = self._helper.connection
+        connection.deadline = min(connection.deadline, time.monotonic() + _EXIT_S)
+        self._outbox.put(None)
+
+    def wait_closed(self) -> None:
+        self._writer.join(2 * _EXIT_S)
+
+    def _write(self) -> None:
+        connection = self._helper.connection
+        with contextlib.suppress(OSError):  # The reader reports it.
+            connection.send(self._hello)
+        is_closed = False
+        while not is_closed:
+            batch = [self._outbox.get()]
+            while not self._outbox.empty():
+                batch.append(self._outbox.get())
+            requests = [request for request in batch if request is not None]
+            is_closed = len(requests) < len(batch)
+            with contextlib.suppress(OSError):
+                if requests:
+                    connection.send(requests)
+        connection.hang_up()
+        self._helper.end(grace_s=max(0.0, connection.deadline - time.monotonic()))
+
+    def _read(self) -> None:
+        alarm = None
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                message = self._helper.connection.recv()
+                if isinstance(message, AlarmSet):
+                    alarm, message = message, []
+                self._deliver(self, message)
+        self.close()
+        self.wait_closed()
+        if alarm is not None and self._helper.process.returncode == -signal.SIGALRM:
+            cause = alarm.cause
+        else:
+            last_line = tail(self._helper.output).rpartition("\n")[2]
+            cause = f"the sidecar process ended. {last_line}".strip()
+        self._deliver(self, [Lost(cause)])
+        self._helper.close()

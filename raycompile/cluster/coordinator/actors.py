@@ -1,0 +1,96 @@
+"""The actors. Each does its work in a child process, so that no job can harm it."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+
+import ray
+
+from raycompile.jobs import archive
+from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome, Verdict
+from raycompile.jobs.toolchain import Toolchain
+from raycompile.workers.process import Builder, build_aside
+
+# A graph can mix Triton and C++, and two jobs with different settings can share a cluster.
+_BUILDERS_KEPT = 2
+
+_QUERY_S = 60.0  # nvidia-smi hangs on a GPU that has fallen off the bus.
+
+
+class CompileActor:
+    """One CPU slot, and the builders that use it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._builders: dict[Toolchain, Builder] = {}
+
+    def __repr__(self) -> str:
+        """Ray's dashboard shows this."""
+        return f"raycompile {self._name}"
+
+    def prepare(self, toolchain: Toolchain) -> tuple[str, Outcome | None]:
+        """This node's id, and what keeps it from building with ``toolchain``, if anything."""
+        return ray.get_runtime_context().get_node_id(), self._builder(toolchain).prepare()
+
+    @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
+    def build(self, jobs: tuple[Job, ...], timeout_s: float) -> tuple[Sequence[Outcome], Sequence[bytes]]:
+        """The outcome and the files of each job. If a run that they shared fails, there is one outcome."""
+        builder = self._builder(jobs[0].toolchain)
+        if len(jobs) == 1 or not jobs[0].batch:
+            outcomes, archives = zip(*(builder.build(job, timeout_s) for job in jobs), strict=True)
+            return outcomes, archives
+        batch = CppBatch(tuple(job.build for job in jobs if isinstance(job.build, CppBuild)))
+        outcome, files = builder.build(replace(jobs[0], build=batch), timeout_s)
+        if outcome.verdict is not Verdict.BUILT:
+            return [outcome], []
+        share = replace(outcome, seconds=outcome.seconds / len(jobs), batch_size=len(jobs))
+        return [share] * len(jobs), list(archive.unpack(files).values())
+
+    def precompile(self, header: Job) -> None:
+        build_aside(header)
+
+    def ping(self) -> None:
+        """Answered on a second thread, even during a build."""
+
+    def _builder(self, toolchain: Toolchain) -> Builder:
+        builder = self._builders.pop(toolchain, None) or Builder(toolchain)
+        if len(self._builders) == _BUILDERS_KEPT:
+            self._builders.pop(next(iter(self._builders))).close()
+        self._builders[toolchain] = builder
+        return builder
+
+
+class TuningActor:
+    """One GPU. Without ``gpu``, it is the one that Ray has reserved for this actor."""
+
+    def __init__(self, name: str, gpu: str | None) -> None:
+        self._name = name
+        if gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        self._builder: Builder | None = None
+
+    def __repr__(self) -> str:
+        return f"raycompile {self._name}"
+
+    def ping(self) -> None:
+        pass
+
+    def model(self) -> str:
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Makes CUDA number GPUs as nvidia-smi does.
+        query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=name", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True, timeout=_QUERY_S).strip()
+
+    def prepare(self, toolchain: Toolchain) -> Outcome | None:
+        return self._builder_for(toolchain).prepare()
+
+    def time(self, job: Job, timeout_s: float) -> Outcome:
+        return self._builder_for(job.toolchain).build(job, timeout_s)[0]
+
+    def _builder_for(self, toolchain: Toolchain) -> Builder:
+        if self._builder is None or self._builder.toolchain != toolchain:
+            if self._builder is not None:
+                self._builder.close()
+            self._builder = Builder(toolchain)
+        return self._builder

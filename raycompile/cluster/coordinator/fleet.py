@@ -1,0 +1,248 @@
+"""The coordinator's compile actors: started on demand, watched, replaced, and let go when idle."""
+
+import asyncio
+import itertools
+import json
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayError
+
+from raycompile.cluster.coordinator.actors import CompileActor
+from raycompile.cluster.coordinator.tasks import spawn
+from raycompile.cluster.scheduling.queue import Assignment, Need, Pool, Queue
+from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.system.clock import AwakeClock
+
+IDLE_S = 10.0
+_IDLE_WHEN_OTHERS_WAIT_S = 1.0
+_WASTED_S = 5.0
+_PING_AFTER_S = 3.0
+_MOST_PINGS_A_SECOND = 100
+_ANSWER_S = 9.0
+_RETRY_START_S = 3.0
+
+# Actors asked for beyond the cluster's CPUs stay pending, which is what makes the autoscaler add nodes.
+_MAX_PENDING = 16
+
+_RemoteActor = ray.remote(CompileActor)
+
+
+@dataclass(eq=False)
+class _Worker:
+    id: int
+    name: str
+    actor: Any
+    pool: Pool
+    excluded_nodes: frozenset[str]
+    used_at: float
+    heard_at: float
+    node: str | None = None
+    """None until the actor is ready."""
+
+    pinged_at: float | None = None
+
+    headers: set[str] = field(default_factory=set)
+    """Those that it was told to precompile for its node."""
+
+
+class Fleet:
+    def __init__(self, queue: Queue, clock: AwakeClock, on_change: Callable[[], None]) -> None:
+        self._queue = queue
+        self._clock = clock
+        self._on_change = on_change
+        self._workers: dict[int, _Worker] = {}
+        self._ids = itertools.count()
+        self._cpus: dict[str, int] = {}
+        self._hosts: dict[str, str] = {}
+        self._failed_starts: dict[Pool, tuple[float, str]] = {}
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def set_nodes(self, nodes: list[dict[str, Any]]) -> None:
+        self._hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
+        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
+        self._cpus = {node: count for node, count in cpus.items() if count}
+
+    def unfit_everywhere(self, need: Need) -> str | None:
+        """Why no node can meet ``need``, once each has been asked."""
+        unfit = self._queue.unfit.get(need, {})
+        if self._cpus and all(node in unfit for node in self._cpus):
+            return unfit[next(iter(self._cpus))]
+        return None
+
+    def trouble(self, runtime_env: str) -> str:
+        return next(
+            (why for pool, (_, why) in self._failed_starts.items() if pool.runtime_env == runtime_env), ""
+        )
+
+    def describe(self) -> list[dict[str, str]]:
+        return [
+            {
+                "name": worker.name,
+                "host": self._hosts.get(worker.node or "", ""),
+                "state": self._state(worker),
+            }
+            for worker in self._workers.values()
+        ]
+
+    def _state(self, worker: _Worker) -> str:
+        if worker.node is None:
+            return "starting"
+        return "building" if self._queue.is_busy(worker.id) else "idle"
+
+    def precompile(self, need: Need, header: Job) -> None:
+        """Have it done once on each node that has a worker for ``need``."""
+        workers = [worker for worker in self._workers.values() if worker.pool == need.pool]
+        spared = {None, *self._queue.unfit.get(need, ())}
+        spared |= {worker.node for worker in workers if header.key in worker.headers}
+        for worker in {worker.node: worker for worker in workers if worker.node not in spared}.values():
+            worker.headers.add(header.key)
+            worker.actor.precompile.remote(header)
+
+    def dispatch(self) -> None:
+        for assignment in self._queue.assign():
+            spawn(self._build(self._workers[assignment.worker], assignment))
+
+    def scale(self, warm: Counter[Need]) -> None:
+        """Match the number of actors to the jobs at hand, and to ``warm``, the wish for jobs to come."""
+        queued = self._queue.queued()
+        kept: set[_Worker] = set()
+        at_hand = self._queue.running() + queued
+        for need in at_hand | warm:
+            if self.unfit_everywhere(need):
+                continue  # Demand would only make the autoscaler add more nodes of the same kind.
+            excluded_nodes = frozenset(self._queue.unfit.get(need, ()))
+            cpus = sum(count for node, count in self._cpus.items() if node not in excluded_nodes)
+            count = max(min(at_hand[need], cpus + _MAX_PENDING), min(warm[need], max(cpus, 1)))
+            have = [
+                worker for worker in self._workers.values() if self._may_serve(worker, need, excluded_nodes)
+            ]
+            have.sort(key=lambda worker: (worker.node is None, -worker.used_at))
+            kept.update(have[:count])
+            kept.update(self._start(need, excluded_nodes, count - len(have)))
+
+        now = self._clock.now()
+        starved_pools = {need.pool for need in queued}
+        for worker in list(self._workers.values()):
+            idle_s = 0.0 if self._queue.is_busy(worker.id) else now - worker.used_at
+            in_the_way = worker.node is not None and bool(starved_pools - {worker.pool})
+            if idle_s > (_IDLE_WHEN_OTHERS_WAIT_S if in_the_way else IDLE_S) and (
+                in_the_way or worker not in kept
+            ):
+                self._remove(worker, "it was idle")
+
+    def watch(self) -> None:
+        """Ray takes a minute to notice a frozen node, so we ask its actors ourselves."""
+        now = self._clock.now()
+        ping_after_s = max(_PING_AFTER_S, len(self._workers) / _MOST_PINGS_A_SECOND)
+        for worker in list(self._workers.values()):
+            if worker.node is None:
+                continue
+            if worker.pinged_at is not None and now - max(worker.pinged_at, worker.heard_at) > _ANSWER_S:
+                self._remove(worker, f"The worker did not answer for {_ANSWER_S:.0f} s.")
+            elif self._queue.is_wasted(worker.id) and now - worker.used_at > _WASTED_S:
+                self._remove(worker, "nobody wants its job")
+            elif now - worker.heard_at > ping_after_s and worker.pinged_at is None:
+                worker.pinged_at = now
+                spawn(self._ping(worker))
+
+    @staticmethod
+    def _may_serve(worker: _Worker, need: Need, excluded_nodes: frozenset[str]) -> bool:
+        if worker.pool != need.pool:
+            return False
+        return (
+            excluded_nodes <= worker.excluded_nodes
+            if worker.node is None
+            else worker.node not in excluded_nodes
+        )
+
+    def _start(self, need: Need, excluded_nodes: frozenset[str], count: int) -> list[_Worker]:
+        now = self._clock.now()
+        if need.pool in self._failed_starts and now - self._failed_starts[need.pool][0] < _RETRY_START_S:
+            return []
+        options = {
+            "num_cpus": 1,
+            "max_concurrency": 2,
+            "runtime_env": json.loads(need.runtime_env),
+            "memory": need.pool.memory or None,
+            "label_selector": {"ray.io/node-id": f"!in({','.join(sorted(excluded_nodes))})"}
+            if excluded_nodes
+            else None,
+        }
+        started = []
+        for _ in range(count):
+            name = f"compile-{(number := next(self._ids))}"
+            worker = _Worker(
+                number,
+                name,
+                _RemoteActor.options(**options).remote(name),
+                need.pool,
+                excluded_nodes,
+                now,
+                now,
+            )
+            self._workers[worker.id] = worker
+            spawn(self._prepare(worker, need))
+            started.append(worker)
+        return started
+
+    async def _prepare(self, worker: _Worker, need: Need) -> None:
+        try:
+            node, problem = await worker.actor.prepare.remote(need.toolchain)
+        except RayError as error:
+            if worker.id in self._workers:
+                self._failed_starts[need.pool] = (self._clock.now(), str(error))
+                self._remove(worker, str(error))
+            return
+        if worker.id not in self._workers:
+            return
+        self._failed_starts.pop(need.pool, None)
+        worker.node = node
+        worker.used_at = worker.heard_at = self._clock.now()
+        if problem is not None and problem.verdict is Verdict.UNFIT:
+            self._queue.mark_unfit(need, node, problem)
+        self._queue.add_worker(worker.id, worker.pool, node)
+        self.dispatch()
+        self._on_change()
+
+    async def _build(self, worker: _Worker, assignment: Assignment) -> None:
+        worker.used_at = self._clock.now()
+        # Two results, so that the files go to the sidecars without being unpacked here.
+        reply, archives = worker.actor.build.remote(assignment.jobs, assignment.timeout_s)
+        try:
+            outcomes = await reply
+        except RayError as error:
+            self._remove(
+                worker, str(error), Verdict.CRASHED if isinstance(error, OutOfMemoryError) else Verdict.LOST
+            )
+            return
+        if worker.id in self._workers:
+            worker.used_at = worker.heard_at = self._clock.now()
+            self._queue.finish(worker.id, [replace(it, worker=worker.name) for it in outcomes], archives)
+            self.dispatch()
+
+    async def _ping(self, worker: _Worker) -> None:
+        try:
+            await worker.actor.ping.remote()
+        except RayError as error:
+            if not self._queue.is_busy(worker.id):  # Otherwise the build's own error says more.
+                self._remove(worker, str(error))
+        else:
+            worker.heard_at = self._clock.now()
+        worker.pinged_at = None
+
+    def _remove(self, worker: _Worker, why: str, verdict: Verdict = Verdict.LOST) -> None:
+        if self._workers.pop(worker.id, None) is None:
+            return
+        # ray.kill can block on a frozen node.
+        asyncio.get_running_loop().run_in_executor(None, ray.kill, worker.actor)
+        if worker.node is not None:
+            host = self._hosts.get(worker.node, worker.node)
+            self._queue.remove_worker(worker.id, Outcome(verdict, host, detail=why))
+            self.dispatch()
+            self._on_change()

@@ -1,0 +1,68 @@
+"""The coordinator's answers to questions about tuning."""
+
+import asyncio
+import contextlib
+
+from raycompile.cluster.coordinator.tuning_fleet import TuningFleet
+from raycompile.cluster.scheduling.claims import Claims
+from raycompile.jobs.questions import (
+    LONGEST_CLAIM_S,
+    Claim,
+    Measure,
+    Publish,
+    Question,
+    Reclaim,
+    RequestTuner,
+)
+from raycompile.system.clock import AwakeClock
+
+_RECHECK_S = 1.0
+
+
+class TuningService:
+    def __init__(self, clock: AwakeClock) -> None:
+        self.tuners = TuningFleet(clock)
+        self._clock = clock
+        self._decisions = Claims()
+        self._clients: set[str] = set()
+        self._news: dict[str, asyncio.Event] = {}
+
+    def heard_from(self, client: str) -> None:
+        self._clients.add(client)
+        self._decisions.heard_from(client, self._clock.now())
+
+    async def drop_client(self, client: str) -> None:
+        self._clients.discard(client)
+        self._decisions.drop_client(client)
+        await self.tuners.reclaim(client)
+
+    async def answer(self, client: str, pool: str, node: str, question: Question[object]) -> object:
+        match question:
+            case Claim(key):
+                return await self._claim(client, key)
+            case Publish(key, value):
+                if news := self._news.pop(key, None):
+                    news.set()
+                return self._decisions.publish(key, client, value, self._clock.now())
+            case RequestTuner():
+                handle = await self.tuners.place(client, pool, node, question)
+                if client not in self._clients:  # It left meanwhile, and would hold the actor for ever.
+                    await self.tuners.reclaim(client)
+                return handle
+            case Measure(tuner, job, timeout_s):
+                return await self.tuners.measure(client, tuner, job, timeout_s)
+            case Reclaim():
+                await self.tuners.reclaim(client)
+        return None
+
+    async def _claim(self, client: str, key: str) -> str | None:
+        """Past the limit both clients decide, and the first result that is published stands."""
+        deadline = self._clock.now() + LONGEST_CLAIM_S
+        while client in self._clients and (now := self._clock.now()) < deadline:
+            if (value := self._decisions.result(key, now)) is not None:
+                return value
+            if self._decisions.claim(key, client, now):
+                break
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._news.setdefault(key, asyncio.Event()).wait(), _RECHECK_S)
+        return None

@@ -1,0 +1,334 @@
+"""Who builds what: priorities, fairness, joining and retrying. It has no Ray and no clock in it.
+
+ask -> a lane of its client (by priority and need) -> assign -> a worker -> finish -> every waiter
+             ^                                                     |
+             `----------------- crashed, lost or unfit ------------'
+"""
+
+import itertools
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.protocol import Finished, Notice, Priority, Requeued, Started, Submit
+from raycompile.jobs.toolchain import Toolchain
+
+MAX_TRIES = {Verdict.CRASHED: 3, Verdict.LOST: 8}
+"""Losses are not the kernel's fault. They are bounded only so that every job ends."""
+
+MAX_BATCH = 16
+
+# A call through Ray takes the coordinator a millisecond or more. A large fleet gets several jobs in each.
+_WORKERS_A_JOB = 100
+
+
+class Pool(NamedTuple):
+    """What a worker was started with."""
+
+    runtime_env: str
+    memory: int = 0
+
+
+class Need(NamedTuple):
+    """What a job asks of a worker."""
+
+    runtime_env: str
+    toolchain: Toolchain
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.runtime_env, self.toolchain.memory)
+
+
+class Assignment(NamedTuple):
+    worker: int
+    jobs: tuple[Job, ...]
+    timeout_s: float
+
+
+@dataclass(eq=False)
+class _Client:
+    name: str
+    runtime_env: str
+    max_workers: int = 1
+    running: int = 0
+    running_jobs: int = 0
+    waiters: dict[int, "_Waiter"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Waiter:
+    client: _Client
+    ticket: int
+    entry: "_Entry"
+    need: Need
+    priority: Priority
+    timeout_s: float
+
+
+@dataclass(eq=False)
+class _Entry:
+    """One key, and everyone who waits for it."""
+
+    job: Job
+    waiters: dict[_Waiter, None] = field(default_factory=dict)
+    is_running: bool = False
+    failures: Counter[Verdict] = field(default_factory=Counter)
+    failed_on: set[str] = field(default_factory=set)
+
+    goes_alone: bool = False
+    """It was in a run that failed. One of several jobs is never charged for that."""
+
+
+class _Run(NamedTuple):
+    entries: list[_Entry]
+    waiter: _Waiter
+    timeout_s: float
+
+
+class _Site(NamedTuple):
+    """Workers at one site are interchangeable."""
+
+    pool: Pool
+    node: str
+
+
+_Lanes = dict[Need, dict[_Waiter, None]]
+
+
+class Queue:
+    def __init__(self, notify: Callable[[str, Notice], None]) -> None:
+        self._notify = notify
+        self._clients: dict[str, _Client] = {}
+        self._entries: dict[str, _Entry] = {}
+        # Only clients with something queued are here, in the order of their turns.
+        self._turns: dict[Priority, OrderedDict[_Client, _Lanes]] = {p: OrderedDict() for p in Priority}
+        self._sites: dict[int, _Site] = {}
+        self._headcount: Counter[_Site] = Counter()
+        self._idle: dict[_Site, list[int]] = {}
+        self._runs: dict[int, _Run] = {}
+        self.unfit: dict[Need, dict[str, str]] = {}
+        """The nodes that cannot meet each need, and why."""
+
+    def add_client(self, name: str, runtime_env: str) -> None:
+        self._clients[name] = _Client(name, runtime_env)
+
+    def drop_client(self, name: str) -> None:
+        for waiter in list(self._clients.pop(name).waiters.values()):
+            self._forget(waiter)
+
+    def ask(self, name: str, ask: Submit) -> None:
+        client = self._clients[name]
+        client.max_workers = ask.max_workers
+        entry = self._entries.setdefault(ask.job.key, _Entry(ask.job))
+        need = Need(client.runtime_env, ask.job.toolchain)
+        waiter = _Waiter(client, ask.ticket, entry, need, ask.priority, ask.timeout_s)
+        client.waiters[ask.ticket] = waiter
+        entry.waiters[waiter] = None
+        if entry.is_running:
+            self._notify(name, Started(ask.ticket))
+        else:
+            self._enqueue(waiter)
+
+    def promote(self, name: str, ticket: int, priority: Priority) -> None:
+        waiter = self._clients[name].waiters.get(ticket)
+        if waiter is None or waiter.priority <= priority:
+            return
+        if waiter.entry.is_running:
+            waiter.priority = priority
+        else:
+            self._dequeue(waiter)
+            waiter.priority = priority
+            self._enqueue(waiter)
+
+    def cancel(self, name: str, ticket: int) -> None:
+        if waiter := self._clients[name].waiters.get(ticket):
+            self._forget(waiter)
+
+    def add_worker(self, worker: int, pool: Pool, node: str) -> None:
+        self._sites[worker] = site = _Site(pool, node)
+        self._headcount[site] += 1
+        self._idle.setdefault(site, []).append(worker)
+
+    def remove_worker(self, worker: int, outcome: Outcome) -> None:
+        """The worker is gone, or given up for lost. ``outcome`` is that of its job, if it had one."""
+        if worker in self._runs:
+            self.finish(worker, [outcome])
+        site = self._sites.pop(worker)
+        self._headcount -= Counter([site])
+        self._take_idle(site, worker)
+
+    def mark_unfit(self, need: Need, node: str, outcome: Outcome) -> None:
+        self.unfit.setdefault(need, {})[node] = f"on node {outcome.host}, {outcome.detail}"
+
+    def assign(self) -> list[Assignment]:
+        """Give jobs to idle workers."""
+        assignments = []
+        for site in list(self._idle):
+            while site in self._idle and (waiter := self._next_for(site)):
+                entries = [waiter.entry, *self._batched_with(waiter)]
+                # The worker that was last busy goes first, so that spare ones stay idle and can leave.
+                worker = self._take_idle(site, self._idle[site][-1])
+                assignments.append(self._start(worker, waiter, entries))
+        return assignments
+
+    def finish(self, worker: int, outcomes: Sequence[Outcome], archives: object = None) -> None:
+        """One outcome for several jobs is a failure that none of them is charged for."""
+        entries, chosen, timeout_s = self._runs.pop(worker)
+        site = self._sites[worker]
+        self._idle.setdefault(site, []).append(worker)
+        chosen.client.running -= 1
+        chosen.client.running_jobs -= len(entries)
+        for position, entry in enumerate(entries):
+            outcome = outcomes[min(position, len(outcomes) - 1)]
+            answered = list(entry.waiters)
+            if outcome.verdict is Verdict.UNFIT:
+                self.mark_unfit(chosen.need, site.node, outcome)
+                answered = []
+            elif len(outcomes) < len(entries):
+                answered = []
+            elif outcome.verdict is Verdict.TIMED_OUT:
+                answered = [waiter for waiter in answered if waiter.timeout_s <= timeout_s]
+            elif outcome.verdict in MAX_TRIES:
+                entry.failures[outcome.verdict] += 1
+                entry.failed_on.add(site.node)
+                if entry.failures[outcome.verdict] < MAX_TRIES[outcome.verdict]:
+                    answered = []
+            files = archives if outcome.verdict is Verdict.BUILT else None
+            for index, waiter in enumerate(answered):
+                self._forget(waiter)
+                self._notify(waiter.client.name, Finished(waiter.ticket, outcome, index > 0, files, position))
+            self._requeue(entry)
+
+    def _requeue(self, entry: _Entry) -> None:
+        """For those who have had no answer."""
+        entry.goes_alone = True
+        entry.is_running = False
+        for waiter in entry.waiters:
+            self._enqueue(waiter)
+            self._notify(waiter.client.name, Requeued(waiter.ticket))
+        if not entry.waiters:
+            del self._entries[entry.job.key]
+
+    def is_busy(self, worker: int) -> bool:
+        return worker in self._runs
+
+    def is_wasted(self, worker: int) -> bool:
+        """It is building something that nobody waits for any more."""
+        return worker in self._runs and not any(entry.waiters for entry in self._runs[worker].entries)
+
+    def workers_for(self, need: Need) -> int:
+        return sum(count for site, count in self._headcount.items() if self._fits(site, need))
+
+    def workers_on(self, node: str) -> int:
+        return sum(count for site, count in self._headcount.items() if site.node == node)
+
+    def open_jobs(self, name: str) -> int:
+        return len(self._clients[name].waiters)
+
+    def sizes(self) -> dict[str, int]:
+        running = sum(len(run.entries) for run in self._runs.values())
+        return {"running": running, "queued": len(self._entries) - running}
+
+    def running(self) -> Counter[Need]:
+        return Counter(run.waiter.need for run in self._runs.values())
+
+    def queued(self) -> Counter[Need]:
+        """How many more workers each need could use right now."""
+        wanted: Counter[Need] = Counter()
+        room = {client: max(0, client.max_workers - client.running) for client in self._clients.values()}
+        for turns in self._turns.values():
+            for client, lanes in turns.items():
+                for need, lane in lanes.items():
+                    wanted[need] += (count := min(len(lane), room[client]))
+                    room[client] -= count
+        distinct = self.sizes()["queued"]
+        return +Counter({need: min(count, distinct) for need, count in wanted.items()})
+
+    def _fits(self, site: _Site, need: Need) -> bool:
+        return site.pool == need.pool and site.node not in self.unfit.get(need, ())
+
+    def _next_for(self, site: _Site) -> _Waiter | None:
+        for turns in self._turns.values():
+            for client, lanes in turns.items():
+                if client.running < client.max_workers and (waiter := next(self._suited(site, lanes), None)):
+                    turns.move_to_end(client)
+                    return waiter
+        return None
+
+    def _suited(self, site: _Site, lanes: _Lanes) -> Iterator[_Waiter]:
+        for need, lane in lanes.items():
+            for waiter in lane if self._fits(site, need) else ():
+                failed_on = waiter.entry.failed_on
+                if site.node not in failed_on or not any(
+                    other.node not in failed_on and self._fits(other, need) for other in self._headcount
+                ):
+                    yield waiter
+
+    def _batched_with(self, chosen: _Waiter) -> list[_Entry]:
+        """When jobs outnumber free workers, several share a run of the compiler or a call through Ray."""
+        first, need, client = chosen.entry, chosen.need, chosen.client
+        most = MAX_BATCH if first.job.batch else min(MAX_BATCH, len(self._sites) // _WORKERS_A_JOB)
+        if most < 2 or first.goes_alone:
+            return []
+        lane = self._turns[chosen.priority][client][need]
+        idle = sum(len(workers) for site, workers in self._idle.items() if self._fits(site, need))
+        rivals = len(self._turns[chosen.priority])
+        workers = min(self.workers_for(need), rivals * client.max_workers)
+        if first.job.batch:
+            even = (len(lane) + client.running_jobs) * rivals / workers
+        else:
+            # These are built one after another, so the last batches are smaller and end sooner. With still
+            # smaller ones, the calls would leave the coordinator no time to take in more jobs.
+            even = max(len(lane) * rivals / (2 * workers), most / 2)
+        free = min(idle, rivals * (client.max_workers - client.running))
+        share = min(len(lane) * rivals / free, even, most)
+        near = dict.fromkeys(waiter.entry for waiter in itertools.islice(lane, 4 * MAX_BATCH))
+        alike = [
+            it for it in near if it.job.batch == first.job.batch and not it.goes_alone and it is not first
+        ]
+        return alike[: math.ceil(share) - 1]
+
+    def _start(self, worker: int, chosen: _Waiter, entries: list[_Entry]) -> Assignment:
+        waiters = [waiter for entry in entries for waiter in entry.waiters]
+        for waiter in waiters:
+            self._dequeue(waiter)
+            self._notify(waiter.client.name, Started(waiter.ticket))
+            waiter.entry.is_running = True
+        chosen.client.running += 1
+        chosen.client.running_jobs += len(entries)
+        timeout_s = min(waiter.timeout_s for waiter in waiters)
+        self._runs[worker] = _Run(entries, chosen, timeout_s)
+        jobs = tuple(replace(entry.job, toolchain=chosen.need.toolchain) for entry in entries)
+        return Assignment(worker, jobs, timeout_s)
+
+    def _take_idle(self, site: _Site, worker: int) -> int:
+        self._idle[site].remove(worker)
+        if not self._idle[site]:
+            del self._idle[site]
+        return worker
+
+    def _enqueue(self, waiter: _Waiter) -> None:
+        lanes = self._turns[waiter.priority].setdefault(waiter.client, {})
+        lanes.setdefault(waiter.need, {})[waiter] = None
+
+    def _dequeue(self, waiter: _Waiter) -> None:
+        turns = self._turns[waiter.priority]
+        lanes = turns[waiter.client]
+        del lanes[waiter.need][waiter]
+        if not lanes[waiter.need]:
+            del lanes[waiter.need]
+        if not lanes:
+            del turns[waiter.client]
+
+    def _forget(self, waiter: _Waiter) -> None:
+        entry = waiter.entry
+        del waiter.client.waiters[waiter.ticket]
+        del entry.waiters[waiter]
+        if not entry.is_running:
+            self._dequeue(waiter)
+            if not entry.waiters:
+                del self._entries[entry.job.key]

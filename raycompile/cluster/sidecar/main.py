@@ -1,0 +1,323 @@
+"""The process that talks to Ray for one client, and writes the client's files.
+
+Ray ends its drivers when the head or their node dies, and takes over their signal handlers. So the driver
+is this process, never the user's. It recovers from nothing: on any trouble it says why and exits, and the
+client starts another.
+"""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from multiprocessing import connection
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from raycompile.cluster.sidecar.connect import Connection
+from raycompile.cluster.sidecar.discovery import NoClusterError
+from raycompile.cluster.sidecar.store_access import StoreAccess
+from raycompile.jobs import archive
+from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.protocol import (
+    AlarmSet,
+    Call,
+    Cancel,
+    Finished,
+    Lost,
+    NoClusterFound,
+    Notice,
+    NotStored,
+    Promote,
+    Reply,
+    Request,
+    Requeued,
+    StartWorkers,
+    StoreTrouble,
+    Submit,
+)
+from raycompile.jobs.questions import Fetch, Measure, Prefetch, Put, StoreInfo
+from raycompile.jobs.store_spec import Name, StoreSpec
+from raycompile.jobs.trial import Trial
+from raycompile.workers.process import build_aside
+
+_T = TypeVar("_T")
+
+# The limits for each try at fetching a result. The first is short, since the node that holds the result may
+# have frozen, and another can build it again. The second is for a result that is slow to arrive.
+_FETCH_S = 15.0, 100.0
+
+_SEND_S = 120.0
+_GOODBYE_S = 1.0
+_LAST_WRITES_S = 5.0
+_LEAVING_S = _GOODBYE_S + _LAST_WRITES_S
+_MOST_LOOK_UPS = 256
+
+MOST_A_CALL = 64
+"""A poll may have to wait behind a call from every other client, and must not seem to be unanswered."""
+
+
+class Sidecar:
+    def __init__(self, client: connection.Connection) -> None:
+        self._client = client
+        self._sending = threading.Lock()
+        self._leaving = threading.Lock()
+        # In these two, None follows the client's last request.
+        self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._has_forwarded_all = threading.Event()
+        self._refetched: set[int] = set()
+        self._store = StoreAccess(lambda cause: self._tell([StoreTrouble(cause)]))
+        self._readers = ThreadPoolExecutor(8)
+        self._asks: dict[int, Submit] = {}
+        self._installers = ThreadPoolExecutor(4)
+        self._cluster: Connection | None = None
+        self._is_needed = threading.Event()
+        self._headers: set[str] = set()
+
+    def run(self) -> None:
+        self._or_give_up(self._run)
+
+    def _run(self) -> None:
+        hello = self._client.recv()
+        for work in (self._read_client, self._look_up):
+            threading.Thread(target=self._or_give_up, args=[work], daemon=True).start()
+        self._cluster = cluster = Connection(hello, self._deadline, partial(self._on_found, hello.address))
+        self._store.actor.set_result(cluster.store_service)
+        threading.Thread(target=self._or_give_up, args=[partial(self._forward, cluster)], daemon=True).start()
+        self._poll(cluster)
+
+    def _on_found(self, address: str | None, is_private: bool) -> None:
+        """While the store has every answer, no private instance need start."""
+        if is_private and address is None:
+            self._tell([NoClusterFound()])
+        self._store.is_head.set_result(is_private)
+        if is_private:
+            self._is_needed.wait()
+
+    def _or_give_up(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except NoClusterError as error:
+            self._give_up(str(error))
+        except Exception as error:
+            traceback.print_exc()
+            self._give_up(f"{type(error).__name__}: {error}")
+
+    def _give_up(self, cause: str) -> NoReturn:
+        self._tell([Lost(cause)])
+        # Once we have left, the coordinator refuses our calls. The last writes to the store must go on.
+        self._leaving.acquire()
+        os._exit(1)
+
+    @contextlib.contextmanager
+    def _deadline(self, seconds: float, cause: str) -> Iterator[None]:
+        cause = f"{cause} in {seconds:.0f} s"
+        self._tell(AlarmSet(cause))
+        timer = threading.Timer(seconds, self._give_up, [cause])
+        timer.start()
+        # Ray holds the interpreter lock while it waits for its node. Then only the kernel can end us.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, seconds + _LEAVING_S)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            timer.cancel()
+
+    def _tell(self, notices: list[Notice] | AlarmSet) -> None:
+        with self._sending, contextlib.suppress(OSError):  # _read_client deals with a client that has gone.
+            self._client.send(notices)
+
+    def _read_client(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                for request in self._client.recv():
+                    if isinstance(request, Submit):
+                        self._asks[request.ticket] = request
+                    elif isinstance(request, StartWorkers) and request.header is not None:
+                        self._store.is_head.add_done_callback(
+                            partial(self._precompile_if_here, request.header)
+                        )
+                    elif isinstance(request, Cancel):
+                        self._asks.pop(request.ticket, None)
+                    elif isinstance(request, Call) and isinstance(request.question, Measure):
+                        request = replace(request, question=_with_binary(request.question))
+                    elif isinstance(request, Call) and self._serve(request):
+                        continue
+                    self._inbox.put(request)
+        self._say_goodbye()
+
+    def _precompile_if_here(self, header: Job, is_private: Future[bool]) -> None:
+        """A private instance's only node is this machine, so the header need not wait for Ray to start."""
+        if is_private.result() and header.key not in self._headers:
+            self._headers.add(header.key)
+            build_aside(header)
+
+    def _serve(self, call: Call) -> bool:
+        """Deal with it if it is about the store."""
+        match call.question:
+            case Put(spec, name, value, may_replace):
+                self._store.put(spec, name, value, may_replace)
+                self._tell([Reply(call.number)])
+            case Fetch(spec, name):
+                self._readers.submit(
+                    lambda: self._tell([Reply(call.number, self._store.get(spec, [name])[0])])
+                )
+            case Prefetch(spec, names):
+                reading = self._readers.submit(self._prefetch, spec, names)
+                reading.add_done_callback(lambda _: self._tell([Reply(call.number)]))
+            case StoreInfo(spec, with_a_write):
+                self._readers.submit(
+                    lambda: self._tell([Reply(call.number, self._store.info(spec, with_a_write))])
+                )
+            case _:
+                return False
+        return True
+
+    def _prefetch(self, spec: StoreSpec, names: tuple[Name, ...]) -> None:
+        if not self._store.prefetch(spec, names):
+            self._is_needed.set()  # Timings are missing, and ranks agree on them through the coordinator.
+
+    def _look_up(self) -> None:
+        """Answers what the store can, and passes on the rest in order."""
+        while True:
+            batch = _next_batch(self._inbox, _MOST_LOOK_UPS)
+            asks = [request for request in batch if isinstance(request, Submit)]
+            served = set()
+            for spec in {ask.store for ask in asks if ask.store is not None}:
+                wanted = [ask for ask in asks if ask.store == spec]
+                values = self._store.get(spec, [spec.name("kernels", ask.job.key) for ask in wanted])
+                hits = {
+                    ask.ticket for ask, value in zip(wanted, values, strict=True) if _installed(ask, value)
+                }
+                built = Outcome(Verdict.BUILT, socket.gethostname())
+                self._tell([Finished(ticket, built, from_store=True) for ticket in hits])
+                self._tell([NotStored(ask.ticket) for ask in wanted if ask.ticket not in hits])
+                served |= hits
+            for request in batch:
+                if isinstance(request, Submit) and request.ticket in served:
+                    self._asks.pop(request.ticket, None)
+                else:
+                    self._outbox.put(request)
+                    if not isinstance(request, Promote | Cancel | None):
+                        self._is_needed.set()
+
+    def _say_goodbye(self) -> NoReturn:
+        threading.Timer(_LEAVING_S, os._exit, [0]).start()
+        self._leaving.acquire()
+        if self._cluster is None:
+            self._store.finish(_LAST_WRITES_S)
+        else:
+            import ray
+
+            self._inbox.put(None)
+            self._has_forwarded_all.wait(_GOODBYE_S)
+            with contextlib.suppress(Exception):
+                left = self._cluster.coordinator.leave.remote(self._cluster.client)
+                self._store.finish(_LAST_WRITES_S)
+                ray.get(left, timeout=_GOODBYE_S)
+                self._installers.shutdown(cancel_futures=True)
+                ray.shutdown()
+        os._exit(0)
+
+    def _forward(self, cluster: Connection) -> None:
+        """One call at a time, which keeps requests in order and gathers them into batches."""
+        import ray
+
+        while True:
+            batch = _next_batch(self._outbox, MOST_A_CALL)
+            if requests := [request for request in batch if request is not None]:
+                ray.get(cluster.coordinator.send.remote(cluster.client, requests), timeout=_SEND_S)
+            if len(requests) < len(batch):
+                self._has_forwarded_all.set()
+
+    def _poll(self, cluster: Connection) -> None:
+        import ray
+
+        while True:
+            passed_on = []
+            for notice in ray.get(cluster.coordinator.poll.remote(cluster.client)):
+                if not isinstance(notice, Finished):
+                    passed_on.append(notice)
+                elif notice.archive is None:
+                    self._asks.pop(notice.ticket, None)
+                    passed_on.append(notice)
+                else:
+                    self._installers.submit(self._or_give_up, partial(self._install, notice))
+            self._tell(passed_on)
+
+    def _install(self, finished: Finished) -> None:
+        import ray
+        from ray.exceptions import RayError
+
+        if (ask := self._asks.get(finished.ticket)) is None:
+            return
+        outcome, is_last_try = finished.outcome, ask.ticket in self._refetched
+        self._refetched.discard(ask.ticket)
+        try:
+            files = ray.get(finished.archive, timeout=_FETCH_S[is_last_try])[finished.position]
+            archive.install(files, ask.destination)
+            if ask.store is not None and (finished.is_late or not finished.joined):
+                self._store.put(ask.store, ask.store.name("kernels", ask.job.key), files)
+        except RayError as error:
+            if not is_last_try:
+                self._refetched.add(ask.ticket)
+                self._tell([Requeued(ask.ticket)])
+                self._outbox.put(replace(ask, store=None))  # Or it would get the same reference again.
+                return
+            detail = f"Its result did not arrive, in two tries ({type(error).__name__})."
+            outcome = Outcome(Verdict.LOST, outcome.host, detail=detail)
+        except (OSError, archive.ArchiveError) as error:
+            outcome = Outcome(
+                Verdict.UNABLE, socket.gethostname(), detail=f"Cannot install the result: {error}"
+            )
+        self._asks.pop(finished.ticket, None)
+        self._tell([replace(finished, outcome=outcome, archive=None)])
+
+
+def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:
+    batch = [requests.get()]
+    while not requests.empty() and len(batch) < most:
+        batch.append(requests.get())
+    return batch
+
+
+def _installed(ask: Submit, files: bytes | None) -> bool:
+    with contextlib.suppress(OSError, archive.ArchiveError):
+        if files is not None:
+            archive.install(files, ask.destination)
+            return True
+    return False
+
+
+def _with_binary(measure: Measure) -> Measure:
+    """Read here, since in the busy driver each system call would cost a wait for the interpreter lock."""
+    trial = measure.job.build
+    assert isinstance(trial, Trial)
+    with contextlib.suppress(OSError):  # Without it, the tuning actor builds the kernel again.
+        if trial.entry:
+            files = [Path(trial.entry, trial.function[:150] + suffix) for suffix in (".cubin", ".json")]
+            trial = replace(trial, binary=archive.pack({file.name: file.read_bytes() for file in files}))
+    return replace(measure, job=replace(measure.job, build=trial))
+
+
+def _follow(parent: int) -> None:
+    """A fork made outside Python keeps the client's end of the connection open."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    time.sleep(_LEAVING_S)
+    os._exit(0)
+
+
+def main(fd: int) -> None:
+    os.set_inheritable(fd, False)
+    threading.Thread(target=_follow, args=[os.getppid()], daemon=True).start()
+    Sidecar(connection.Connection(fd)).run()

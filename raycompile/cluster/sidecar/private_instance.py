@@ -1,0 +1,207 @@
+"""The private Ray instance, shared by one user's processes in one job or container.
+
+The first sidecar to bind an abstract Unix socket starts a supervisor, which starts Ray. Every sidecar stays
+connected to that socket, and the supervisor ends Ray soon after the last one goes. An abstract socket has no
+file to clean up or to lock, and belongs to one network namespace, as loopback does.
+"""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import re
+import secrets
+import selectors
+import shutil
+import signal
+import socket
+import struct
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from raycompile.cluster.sidecar.discovery import NoClusterError
+from raycompile.system.processes import PACKAGE, Guard, lower_priority, start_module
+
+LINGER_S = 3.0
+_OBJECT_STORE_BYTES = 256 * 2**20
+
+_START_S = 120.0
+_CONNECT_S = 10.0
+
+# Ray puts sockets some 75 bytes below its temp folder, and a socket's path may have 107. It also passes the
+# folder through command lines that it splits at spaces.
+_PATH_FOR_RAY = re.compile(r"[\w./-]{1,34}", re.ASCII)
+_OTHER_TEMP_FOLDERS = "/tmp", "/var/tmp", "/dev/shm"
+
+RAY_ENV = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to 127.0.0.1, on Linux too.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+}
+
+
+def use_private_environment() -> None:
+    """Drop this process's Ray settings, which were meant for some other cluster."""
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        del os.environ[name]
+    os.environ.update(RAY_ENV)
+
+
+class Lease:
+    """Keeps the private instance alive for as long as this process lives."""
+
+    def __init__(self, release: str, may_start: bool) -> None:
+        self._may_start = may_start
+        namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid")]
+        sharers = (os.getuid(), os.environ.get("SLURM_JOB_ID"), namespaces, sys.executable, release)
+        self._name = "\0raycompile-" + hashlib.sha256(repr(sharers).encode()).hexdigest()[:24]
+        self._socket = self._connect()
+
+    def wait(self) -> tuple[str, str]:
+        """The instance's address and token, once it is up."""
+        for _ in range(2):
+            with contextlib.suppress(ConnectionError), self._socket.makefile() as lines:
+                if line := lines.readline():
+                    answer = json.loads(line)
+                    if "error" in answer:
+                        raise NoClusterError(f"the private Ray instance did not start: {answer['error']}")
+                    return answer["address"], answer["token"]
+            self._socket = self._connect()  # That supervisor was on its way out.
+        raise NoClusterError("the private Ray instance ended as it started")
+
+    def _connect(self) -> socket.socket:
+        deadline = time.monotonic() + _CONNECT_S
+        while True:
+            if time.monotonic() > deadline:  # Whoever has the name lets nobody in.
+                self._name += secrets.token_hex(4)
+            with socket.socket(socket.AF_UNIX) as listener:
+                try:
+                    listener.bind(self._name)
+                except OSError as error:
+                    if error.errno != errno.EADDRINUSE:
+                        raise
+                else:
+                    if not self._may_start:
+                        raise NoClusterError(
+                            "no cluster was started on this machine, and no private instance is running"
+                        )
+                    listener.listen(socket.SOMAXCONN)
+                    output = sys.stderr.buffer
+                    start_module(__name__, listener.fileno(), os.environ, output, runs_user_code=False)
+            connection = socket.socket(socket.AF_UNIX)
+            connection.setblocking(False)
+            try:
+                connection.connect(self._name)
+            except (
+                ConnectionError,
+                BlockingIOError,
+            ):  # Not yet listening, just closed, or swamped.
+                time.sleep(0.05)
+            else:
+                connection.setblocking(True)
+                if _is_ours(connection):
+                    return connection
+                self._name += secrets.token_hex(4)  # Another user has taken the name.
+            connection.close()
+
+
+def _is_ours(connection: socket.socket) -> bool:
+    _pid, uid, _gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.getuid())
+
+
+def _make_folder() -> tuple[str, str]:
+    """A new folder that can hold sockets: its path, and a path to it that Ray can use."""
+    for parent in (tempfile.gettempdir(), *_OTHER_TEMP_FOLDERS):
+        folder = None
+        try:
+            for_ray = folder = tempfile.mkdtemp(prefix="rayc-", dir=parent)
+            if not _PATH_FOR_RAY.fullmatch(folder):  # The descriptor stays open for as long as Ray runs.
+                for_ray = f"/proc/{os.readlink('/proc/self')}/fd/{os.open(folder, os.O_RDONLY)}"
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.bind(f"{for_ray}/probe")
+            return folder, for_ray
+        except OSError as error:
+            last_error = error
+            if folder is not None:
+                shutil.rmtree(folder, ignore_errors=True)
+    raise last_error
+
+
+def _start_ray(folder: str, token: str) -> Any:
+    # Ray's head asks cloud metadata addresses which provider it is on, unless it finds this file in HOME.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+    # Actors must run this very copy, without seeing the user's files that may lie beside it.
+    (modules := Path(folder, "modules")).mkdir()
+    (modules / PACKAGE.name).symlink_to(PACKAGE)
+    os.environ.update(
+        HOME=folder,
+        RAY_TMPDIR=folder,
+        RAY_AUTH_TOKEN=token,
+        RAY_worker_niceness="0",  # With Ray's 15 more, a busy host would starve the coordinator.
+        RAY_process_group_cleanup_enabled="0",  # Or each worker gets a group that the guard does not kill.
+        PYTHONPATH=os.pathsep.join([str(modules), *sys.path]),
+    )
+    from ray._private.node import Node
+    from ray._private.utils import get_num_cpus
+    from ray.cluster_utils import Cluster
+
+    # Ray waits for this server even with the dashboard off. It costs a second and 100 MB.
+    Node.start_api_server = lambda *args, **kwargs: None
+    cluster = Cluster(shutdown_at_exit=False)
+    cluster.add_node(
+        num_cpus=max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus()))),
+        object_store_memory=_OBJECT_STORE_BYTES,
+        plasma_directory=None if os.access("/dev/shm", os.W_OK) else folder,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+    )
+    return cluster
+
+
+def main(fd: int) -> None:
+    """The supervisor."""
+    listener = socket.socket(fileno=fd)
+    listener.set_inheritable(False)
+    lower_priority()  # Ray starts half a dozen processes at once, which must not take the driver's core.
+    token = secrets.token_hex(32)
+    cluster = guard = None
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, _START_S)  # A supervisor that is stuck would hold the name for ever.
+    try:
+        folder, for_ray = _make_folder()
+        guard = Guard(os.getpgrp(), folder)  # Ray's processes are in this process's group.
+        cluster = _start_ray(for_ray, token)
+        answer = {"address": cluster.gcs_address, "token": token}
+    except Exception as error:
+        answer = {"error": "".join(traceback.format_exception_only(error)).strip()}
+    signal.setitimer(signal.ITIMER_REAL, 0)
+
+    events = selectors.DefaultSelector()
+    events.register(listener, selectors.EVENT_READ)
+    used_at = time.monotonic()
+    while time.monotonic() - used_at < LINGER_S and (cluster is None or _is_whole(cluster)):
+        for key, _ in events.select(0.25):
+            if key.fileobj is listener:
+                user, _address = listener.accept()
+                with contextlib.suppress(ConnectionError):
+                    if _is_ours(user):
+                        user.sendall(json.dumps(answer).encode() + b"\n")
+                        events.register(user, selectors.EVENT_READ)
+            else:
+                events.unregister(key.fileobj)
+        if len(events.get_map()) > 1:
+            used_at = time.monotonic()
+    listener.close()
+    if guard is not None:
+        guard.close()
+
+
+def _is_whole(cluster: Any) -> bool:
+    return not any(kind in ("gcs_server", "raylet") for kind, _ in cluster.head_node.dead_processes())

@@ -1,1 +1,0 @@
-"""Generates a large backward graph's code in a second process, while the driver does the forward graph."""

@@ -1,0 +1,1 @@
+"""How raycompile attaches to torch's private code, which differs between versions."""

@@ -1,0 +1,1 @@
+"""The state of one compilation, and what every hook needs: its builds, its futures and the store."""

@@ -1,0 +1,29 @@
+"""Questions about the compile at hand that several features ask."""
+
+from collections.abc import Iterable
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._inductor import config
+
+_WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
+
+
+def uses_gpu(inputs: Iterable[object]) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs)
+
+
+def tunes_widely() -> bool:
+    """Whether Inductor's options have it time enough candidates for a tuning actor's CUDA context to pay."""
+    return any(getattr(config, name) for name in _WIDE_TUNING)
+
+
+def runs_collectives() -> bool:
+    """Whether the compile itself runs any. A rank that skipped it would leave the others waiting."""
+    return bool(
+        config.reorder_for_compute_comm_overlap
+        or config.distributed_max_autotune_gemm
+        or config.aten_distributed_optimizations.enable_overlap_scheduling
+        or getattr(config.aten_distributed_optimizations, "spmd_check", False)
+        or functorch_config._sync_decision_cross_ranks
+    )

@@ -1,0 +1,21 @@
+"""Counts the uses of timings that are unfit to keep, so that a graph which holds one is not stored.
+
+A timing is untrusted if another process was using the GPU, or if a candidate of its decision crashed. The
+graph that is being compiled uses it all the same.
+"""
+
+from collections import Counter
+
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+# By Inductor's cache folder, whose files can carry such a timing from one graph into the next.
+_uses: Counter[str] = Counter()
+
+
+def note_use() -> None:
+    _uses[cache_dir()] += 1
+
+
+def uses() -> int:
+    """A graph is fit for the store if this stays the same during its compile."""
+    return _uses[cache_dir()]

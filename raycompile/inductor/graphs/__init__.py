@@ -1,0 +1,1 @@
+"""Whole graphs: found in the store, or compiled in another process."""

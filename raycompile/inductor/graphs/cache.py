@@ -1,0 +1,92 @@
+"""Hooks that put the store behind Inductor's and AOTAutograd's caches of whole graphs.
+
+An entry goes into the local cache folder, and Inductor's own guards decide whether it is used. So its
+switches hold, and a remote cache of the user's own is left as it is.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from raycompile.inductor.compat.hook import Hook
+from raycompile.inductor.core import context, untrusted_timings
+from raycompile.inductor.core.store_client import StoreClient
+from raycompile.inductor.core.traits import runs_collectives
+from raycompile.inductor.graphs import graph_keys
+from raycompile.report.counters import counters
+
+log = logging.getLogger(__name__)
+
+_MOST_MISSES = 1000
+
+
+class _Miss(NamedTuple):
+    store: StoreClient
+    name: str
+
+    untrusted_uses: int
+    """The count when the graph's compile began."""
+
+
+# The backward graph's entries are saved long after they were looked for, and outside any compilation.
+_missed: dict[str, _Miss] = {}
+
+
+def _find(
+    original: Callable[..., Any],
+    cls: Any,
+    key: str,
+    local: bool,
+    remote_cache: Any,
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    """Inductor's look-up in its own caches. It returns a tuple whose first item is the entry, or None."""
+    found = original(cls, key, local, remote_cache, *args, **kwargs)
+    compilation = context.current()
+    if found[0] is not None or not local or compilation is None or compilation.store.spec is None:
+        return found
+    _missed.pop(key, None)
+    try:
+        if runs_collectives():
+            raise graph_keys.NoKeyError(
+                "graph_runs_collectives", "an option runs collectives while compiling"
+            )
+        name = repr((compilation.settings.namespace_or_user, graph_keys.in_store(key)))
+        if (content := compilation.store.fetch("graphs", name)) is not None:
+            cls._write_to_local_cache(key, content)
+    except graph_keys.NoKeyError as error:
+        log.debug("not looking for %s in the store: %s", key, error)
+        counters.add_reason(error.reason)
+        return found
+    except Exception:
+        log.debug("cannot look for a graph in the store", exc_info=True)
+        counters.add_reason("graph_key_unknown")
+        return found
+    if content is not None and (hit := original(cls, key, local, None, *args, **kwargs))[0] is not None:
+        counters.add("graph_cache_hits")
+        return hit
+    _missed[key] = _Miss(compilation.store, name, untrusted_timings.uses())
+    if len(_missed) > _MOST_MISSES:
+        del _missed[next(iter(_missed))]
+    return found
+
+
+def _write(original: Callable[..., None], key: str, content: bytes) -> None:
+    """An entry holds one set of guards, so the latest replaces any other."""
+    if (miss := _missed.pop(key, None)) is not None:
+        if untrusted_timings.uses() == miss.untrusted_uses:
+            miss.store.put("graphs", miss.name, content, replace=True)
+        else:
+            counters.add_reason("graph_has_untrusted_timing")
+    original(key, content)
+
+
+_CODECACHE = "torch._inductor.codecache:"
+_AUTOGRAD = "torch._functorch._aot_autograd.autograd_cache:"
+
+HOOKS = [
+    Hook(_CODECACHE + "GuardedCache.find_guarded_entry", ("cls", "key", "local", "remote_cache"), _find),
+    Hook(_CODECACHE + "FxGraphCache._write_to_local_cache", ("key", "content"), _write),
+    Hook(_AUTOGRAD + "AOTAutogradCache._write_to_local_cache", ("key", "content"), _write),
+]

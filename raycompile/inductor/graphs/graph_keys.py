@@ -1,0 +1,294 @@
+"""What a stored graph depends on beyond torch's own key for it. docs/store.md has the list.
+
+A graph has two kinds of entry. AOTAutograd's is found by Dynamo's graph, and stands for tracing it.
+Inductor's are found by the traced graphs, so they show whatever tracing did, and stand for lowering and
+codegen.
+
+Facts about one graph are added to torch's key, because AOTAutograd's entry names Inductor's by their keys
+alone. An ordinary graph has none. Facts about the process and the machine are added only in the store.
+"""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._triton import has_triton_package
+
+from raycompile.inductor.compat.hook import Hook
+from raycompile.inductor.core import context, torch_flags
+from raycompile.inductor.graphs import registered
+from raycompile.inductor.graphs.fingerprint import fingerprint, is_users_code
+from raycompile.inductor.graphs.registered import Addition, holds_users_code
+from raycompile.inductor.kernels import cpu_isa
+from raycompile.jobs import facts
+from raycompile.jobs.places import Places
+from raycompile.system import digests
+
+log = logging.getLogger(__name__)
+
+# With one of these options changed, a pass may write this process's rank into a graph that has collectives.
+_RANK_OPTIONS = (
+    "bucket_",
+    "_micro_pipeline_tp",
+    "_fuse_ddp_communication",
+    "aten_distributed_optimizations.",
+)
+_ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
+
+
+class NoKeyError(Exception):
+    """No key can cover this graph, so it is neither looked for in the store nor put there."""
+
+    def __init__(self, reason: str, cause: str) -> None:
+        super().__init__(cause)
+        self.reason = reason
+
+
+class _Latest(threading.local):
+    """torch looks a graph up just after it has made its key."""
+
+    key = ""
+    tracing: object = None
+    obstacle: NoKeyError | None = None
+
+
+_latest = _Latest()
+
+
+def in_store(key: str) -> object:
+    """The whole key of the entry that torch knows as ``key``. Raises NoKeyError if there is none."""
+    is_latest = key == _latest.key
+    if is_latest and _latest.obstacle is not None:
+        raise NoKeyError(_latest.obstacle.reason, str(_latest.obstacle))
+    return key, _latest.tracing if is_latest else None, _machine(), _process(), _registered_code()
+
+
+def _machine() -> object:
+    gpus: object = None
+    if torch.cuda.is_available() and has_triton_package():
+        from raycompile.inductor.kernels import triton_jobs
+
+        devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        models = [(it.name, it.major, it.minor, it.multi_processor_count) for it in devices]
+        # An entry holds Triton's binaries, and the strides that cuDNN gives to its results.
+        gpus = models[:1] if len(set(models)) == 1 else models, triton_jobs.toolchain().key()
+        gpus = gpus, torch_flags.cudnn_version()
+    return cpu_isa.identity(), facts.probe("torch build", Places.here()), gpus
+
+
+def _process() -> object:
+    onednn = torch.backends.mkldnn
+    return (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch_flags.flags(),
+        (onednn.enabled, onednn.deterministic, onednn.matmul.fp32_precision, onednn.conv.fp32_precision),
+        torch.fx.experimental._config.save_config_portable(),
+    )
+
+
+def _registered_code() -> object:
+    # torch's key has the uuid() of a pass, which vouches for whatever the fingerprint cannot cover.
+    passes = [(it.place, fingerprint(it.code).digest) for it in registered.in_options()]
+    own = digests.short(registered.lowerings_by_name())
+    return passes, own, _fingerprints(registered.find()), registered.replaced_kernels()
+
+
+def _fingerprints(additions: list[Addition]) -> list[tuple[str, str]]:
+    found = [(addition.place, fingerprint(addition.code)) for addition in additions]
+    for place, (_, unknown) in found:
+        if unknown is not None:
+            raise NoKeyError("graph_key_unknown", f"no key can cover {unknown}, for {place}")
+    return [(place, digest) for place, (digest, _) in found]
+
+
+def _flushes_denormals() -> bool:
+    """Constants are folded in this thread. ``torch.set_flush_denormal`` has no getter."""
+    return sys.float_info.min / 2 == 0
+
+
+def _nodes(graph: GraphModule) -> Iterator[Any]:
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from module.graph.nodes
+
+
+def _leaves(*values: object) -> list[Any]:
+    leaves: list[Any] = []
+    torch.fx.node.map_aggregate(values, leaves.append)
+    return leaves
+
+
+def _is_collective(target: object) -> bool:
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return str(target).partition(".")[0] in registered.COLLECTIVES
+    return False
+
+
+def _groups() -> dict[str, object]:
+    """By name: the backend and the ranks of each process group that this rank is in."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return {}
+    world = torch.distributed.distributed_c10d._world
+    return {
+        name: (world.pg_map[group][0], list(world.pg_group_ranks[group]))
+        for group, name in world.pg_names.items()
+    }
+
+
+# Inductor's entries.
+
+
+def _facts_of_traced(graph: GraphModule) -> Iterator[object]:
+    """A graph's code names its operators and process groups, and says nothing of what they are."""
+    groups, has_collectives = _groups(), False
+    for node in _nodes(graph):
+        arguments = _leaves(node.args, node.kwargs)
+        # An operator that mutates is an argument of the one that makes it functional.
+        for operator in (it for it in (node.target, *arguments) if isinstance(it, torch._ops.OpOverload)):
+            if registered.is_users_operator(operator):
+                results = [_form(value) for value in _leaves(node.meta.get("val"))]
+                yield str(operator._schema), sorted(map(str, operator.tags)), results
+                yield _fingerprints(registered.for_operator(operator))
+            if _is_collective(operator):
+                has_collectives = True
+                yield [groups.get(name) for name in arguments if isinstance(name, str)]
+    if has_collectives and groups and _passes_may_read_the_rank():
+        yield torch.distributed.get_rank()
+
+
+def _form(value: Any) -> object:
+    """What an operator's fake kernel said of a result."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return str((value.shape, value.stride(), value.storage_offset(), value.dtype, value.device))
+    return (
+        str(value) if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) else type(value).__name__
+    )
+
+
+def _passes_may_read_the_rank() -> bool:
+    options = {
+        name: entry.default for name, entry in config._config.items() if name.startswith(_RANK_OPTIONS)
+    }
+    is_changed = any(getattr(config, name) != default for name, default in options.items())
+    return is_changed or bool(registered.in_options() or registered.find())
+
+
+# AOTAutograd's entries.
+
+
+def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
+    """Tracing a DTensor writes this rank's place in the mesh into the traced graphs."""
+    graph = getattr(graph, "gm", graph)  # Compiled autograd wraps its graphs.
+    used = {id(it): it for it in (*_leaves(*inputs), *_used_by(graph))}
+    values = [getattr(it, "real_obj", it) if _is_opaque(it) else it for it in used.values()]
+    if any(map(_is_distributed, values)) and (groups := _groups()):
+        meshes = (getattr(it, "device_mesh", it) for it in values if _is_distributed(it))
+        distinct = {id(it): it for it in meshes if isinstance(it, torch.distributed.DeviceMesh)}
+        yield torch.distributed.get_rank(), groups, list(map(_mesh, distinct.values()))
+    for value in values:
+        if is_users_code(value) or is_users_code(type(value)) or registered.is_users_operator(value):
+            raise NoKeyError("graph_traces_user_code", f"tracing runs the code of {_name_of(value)}")
+        if isinstance(value, torch.ScriptObject):
+            raise NoKeyError("graph_traces_user_code", "tracing runs the fake class of a script object")
+    if replaced := registered.replaced_kernels():
+        raise NoKeyError("graph_traces_user_code", f"the kernel {replaced[0]} has been replaced")
+
+
+def _used_by(graph: GraphModule) -> Iterator[object]:
+    """Each function, operator, module, constant and tensor that tracing the graph will meet."""
+    yield from graph.modules()
+    for node in _nodes(graph):
+        yield getattr(torch.Tensor, node.target, None) if node.op == "call_method" else node.target
+        for value in _leaves(node.args, node.kwargs, node.meta.get("example_value")):
+            yield value
+            if hasattr(type(value), "__tensor_flatten__"):
+                yield from (getattr(value, name) for name in value.__tensor_flatten__()[0])
+
+
+def _is_opaque(value: object) -> bool:
+    return isinstance(value, torch._library.fake_class_registry.FakeScriptObject)
+
+
+def _is_distributed(value: object) -> bool:
+    module = getattr(value if callable(value) else type(value), "__module__", None) or ""
+    return _is_collective(value) or module.startswith(("torch.distributed", "torch._C._distributed"))
+
+
+def _name_of(value: object) -> object:
+    return value if callable(value) and not isinstance(value, torch.nn.Module) else type(value)
+
+
+def _mesh(mesh: Any) -> object:
+    with _disable_current_modes():
+        return mesh.mesh.tolist(), mesh.get_coordinate(), mesh.mesh_dim_names, mesh._dim_group_names
+
+
+def _tracing_state(aot_config: Any) -> object:
+    """The contexts that a function is called in. They choose among operators and types as it is traced."""
+    cuda, table = torch.backends.cuda, aot_config.decompositions or {}
+    standard = {it: how for it, how in table.items() if not registered.is_users_operator(it)}
+    own = [Addition(f"decomposition {it}", how) for it, how in standard.items() if holds_users_code(how)]
+    return (
+        [torch.get_autocast_dtype(it) if torch.is_autocast_enabled(it) else None for it in ("cpu", "cuda")],
+        (torch.is_autocast_cache_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
+        [getattr(cuda, f"{backend}_sdp_enabled")() for backend in _ATTENTION_BACKENDS],
+        (torch._C._get_sdp_priority_order(), cuda.fp16_bf16_reduction_math_sdp_allowed()),
+        (torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy),
+        torch.get_default_device().type,
+        digests.short(registered.by_name(table)),
+        _fingerprints(sorted(own, key=lambda addition: addition.place)),
+    )
+
+
+def _extend(key: str, graph_facts: Iterator[object], tracing: Callable[[], object] | None = None) -> str:
+    """Returns ``key`` with the graph's facts, and leaves the rest for ``in_store``."""
+    found: list[object] = ["flushes denormals"] if _flushes_denormals() else []
+    _latest.tracing = _latest.obstacle = None
+    try:
+        found.extend(graph_facts)
+        _latest.tracing = tracing and tracing()
+    except NoKeyError as error:
+        _latest.obstacle = NoKeyError(error.reason, str(error))  # Its traceback would hold the graph.
+    except Exception as error:  # The graph can still be compiled, and be kept in the local cache.
+        log.debug("cannot describe a graph", exc_info=True)
+        _latest.obstacle = NoKeyError("graph_key_unknown", f"it cannot be described: {error!r}")
+    _latest.key = key + digests.short(found) if found else key
+    return _latest.key
+
+
+def _inductors_key(
+    original: Callable[..., Any],
+    gm: GraphModule,
+    example_inputs: Sequence[object],
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    key, details = original(gm, example_inputs, *args, **kwargs)
+    return key if context.current() is None else _extend(key, _facts_of_traced(gm)), details
+
+
+def _autograds_key(
+    original: Callable[..., Any],
+    gm: GraphModule,
+    inputs: Any,
+    aot_config: Any,
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    key, details = original(gm, inputs, aot_config, *args, **kwargs)
+    if context.current() is not None:
+        key = _extend(key, _facts_of_dynamos(gm, inputs), lambda: _tracing_state(aot_config))
+    return key, details
+
+
+HOOKS = [
+    Hook("torch._inductor.codecache:compiled_fx_graph_hash", ("gm", "example_inputs"), _inductors_key),
+    Hook("torch._functorch._aot_autograd.autograd_cache:autograd_cache_key", (), _autograds_key),
+]

@@ -1,0 +1,1 @@
+"""Turns Inductor's Triton, C++, CUDA and HIP builds into jobs."""

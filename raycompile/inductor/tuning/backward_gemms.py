@@ -1,0 +1,82 @@
+"""Starts on the backward graph's GEMMs while the forward graph waits for its own.
+
+Stock does not look at the backward graph before the first ``backward()``. We lower each of its GEMMs alone,
+as far as its candidates. The results are found later by content, so a wrong guess only wastes idle cores.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from raycompile.inductor.compat.hook import Hook
+from raycompile.inductor.core import context
+from raycompile.inductor.core.context import bound
+from raycompile.inductor.core.traits import tunes_widely
+from raycompile.inductor.tuning import templates
+
+log = logging.getLogger(__name__)
+
+_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
+
+
+def _gemms(graph: Any) -> list[Any]:
+    """Each distinct one: its operator, and the shape, strides, type and device of each input."""
+    found: dict[Any, None] = {}
+    for node in graph.nodes:
+        if node.target in _GEMMS:
+            tensors = [argument.meta.get("val") for argument in node.args]
+            if all(
+                tensor is not None and tensor.is_cuda and not tensor._has_symbolic_sizes_strides
+                for tensor in tensors
+            ):
+                inputs = tuple((tuple(it.shape), it.stride(), it.dtype, it.device) for it in tensors)
+                found[node.target, inputs] = None
+    return list(found)
+
+
+def _partition(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """The forward graph is compiled next."""
+    forward, backward = original(*args, **kwargs)
+    if (compilation := context.current()) is not None and tunes_widely():
+        compilation.idle_work[:] = [functools.partial(_pretune, *gemm) for gemm in _gemms(backward.graph)]
+    return forward, backward
+
+
+def _pretune(operator: Any, inputs: Any) -> None:
+    try:
+        with contextlib.suppress(templates.CandidatesStarted), bound(templates.is_pretuning, True):
+            _lower(operator, inputs)
+    except Exception:
+        log.debug("cannot lower a GEMM ahead", exc_info=True)
+
+
+def _lower(operator: Any, inputs: Any) -> None:
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        tensors = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype, device in inputs
+        ]
+        values = [*tensors, operator(*tensors)]
+    graph = torch.fx.Graph()
+    nodes = [graph.placeholder(f"input{index}") for index in range(len(tensors))]
+    nodes.append(graph.call_function(operator, tuple(nodes)))
+    for node, value in zip(nodes, values, strict=True):
+        node.meta["val"] = value
+    graph.output((nodes[-1],))
+    with V.set_fake_mode(mode):
+        lowering = GraphLowering(
+            torch.fx.GraphModule({}, graph), tensors, shape_env=mode.shape_env, is_backward=True
+        )
+        with V.set_graph_handler(lowering):
+            lowering.run(*tensors)
+
+
+HOOKS = [Hook("torch._inductor.compile_fx:partition_fn", ("gm",), _partition)]

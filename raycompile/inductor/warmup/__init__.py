@@ -1,0 +1,1 @@
+"""Work that starts early, mostly while Dynamo traces. A compile is correct without any of it."""

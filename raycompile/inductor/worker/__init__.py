@@ -1,0 +1,1 @@
+"""Code that needs the real torch and runs outside the user's process."""

@@ -1,0 +1,176 @@
+"""What a client can ask of the coordinator or the store, each with the type of its answer."""
+
+from dataclasses import dataclass
+from typing import Generic, TypedDict, TypeVar
+
+from raycompile.jobs.job import Job, Outcome
+from raycompile.jobs.store_spec import Name, StoreSpec
+from raycompile.jobs.toolchain import Toolchain
+from raycompile.jobs.trial import Gpu
+
+LONGEST_CLAIM_S = 600.0
+"""How long a Claim waits for another client's decision, however busy that client seems."""
+
+
+_Answer_co = TypeVar("_Answer_co", covariant=True)
+
+
+class Question(Generic[_Answer_co]):
+    """It travels in a ``Call``, and its answer comes back in a ``Reply``."""
+
+
+# For the commands. ``raycompile status --json`` prints these dictionaries as they are.
+
+
+class NodeRow(TypedDict):
+    host: str
+    address: str
+    cpus: int
+    gpus: int
+    tuning_gpus: int
+
+
+class ActorRow(TypedDict):
+    name: str
+    host: str
+    state: str
+
+
+class ClientRow(TypedDict):
+    name: str
+    open_jobs: int
+    counts: dict[str, int]
+
+
+class ClusterDescription(TypedDict):
+    address: str
+    ray: str
+    is_private: bool
+    nodes: list[NodeRow]
+    actors: list[ActorRow]
+    queue: dict[str, int]
+    clients: list[ClientRow]
+
+
+@dataclass(frozen=True)
+class DescribeCluster(Question[ClusterDescription]):
+    pass
+
+
+@dataclass(frozen=True)
+class NodeCheck:
+    """How one node did with one job."""
+
+    node: str
+    key: str
+    outcome: Outcome
+    files: bytes
+
+
+@dataclass(frozen=True)
+class CheckNodes(Question[list[NodeCheck]]):
+    """Has every node with CPUs build each job."""
+
+    jobs: tuple[Job, ...]
+    timeout_s: float
+
+
+# For tuning.
+
+
+@dataclass(frozen=True)
+class Claim(Question[str | None]):
+    """Answered with a tuning decision's result, or with None once the decision is the asker's to make."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Publish(Question[str | None]):
+    """Answered with the result that all ranks use, which is the first. A value of None gives up the claim."""
+
+    key: str
+    value: str | None
+
+
+@dataclass(frozen=True)
+class TunerHandle:
+    """Names the tuning actor that times all the candidates of one decision."""
+
+    tuner: str
+
+    is_borrowed: bool
+    """The actor uses the asker's own GPU."""
+
+
+@dataclass(frozen=True)
+class RequestTuner(Question[TunerHandle | None]):
+    """Answered with None if no actor can time on this model of GPU."""
+
+    toolchain: Toolchain
+    gpu: Gpu
+
+    may_use_gpu: bool
+    """If so, the asker's GPU is lent until Reclaim. If not, this only says that decisions are coming."""
+
+
+@dataclass(frozen=True)
+class Measure(Question[Outcome]):
+    """Has a tuning actor time one candidate."""
+
+    tuner: str
+    job: Job
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Reclaim(Question[None]):
+    """Ends the loan of the asker's GPU. Answered once its memory is back."""
+
+
+# For the store.
+
+
+@dataclass(frozen=True)
+class Fetch(Question[bytes | None]):
+    store: StoreSpec
+    name: Name
+
+
+@dataclass(frozen=True)
+class Prefetch(Question[None]):
+    """These will be fetched one at a time, and are better read together."""
+
+    store: StoreSpec
+    names: tuple[Name, ...]
+
+
+@dataclass(frozen=True)
+class Put(Question[None]):
+    store: StoreSpec
+    name: Name
+    value: bytes
+    replace: bool
+
+
+class StoreDescription(TypedDict, total=False):
+    """It has either an error, or the other two."""
+
+    location: str
+
+    kinds: dict[str, dict[str, int]]
+    """The number of ``entries`` and ``bytes`` of each kind."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class StoreInfo(Question[StoreDescription]):
+    store: StoreSpec
+
+    with_a_write: bool
+    """Also check that the store can be written."""
+
+
+StoreQuestion = Fetch | Prefetch | Put | StoreInfo
+"""The sidecar answers these itself."""

@@ -1,0 +1,39 @@
+"""How a client names the store and what is in it."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+from raycompile.system.redaction import redact
+
+EntryKind = Literal["kernels", "tuning", "graphs", "probes"]
+KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
+
+
+class Name(NamedTuple):
+    kind: str
+
+    key: str
+    """64 hexadecimal digits."""
+
+
+@dataclass(frozen=True)
+class StoreSpec:
+    location: str
+    """A URL, or a folder on the head node. Empty for the default folder."""
+
+    may_write: bool
+    max_bytes: int
+
+    tag: str = ""
+    """torch's cache key tag."""
+
+    def __repr__(self) -> str:
+        return f"StoreSpec({redact(self.location)!r}, {self.may_write}, {self.max_bytes}, {self.tag!r})"
+
+    def name(self, kind: EntryKind, key: str) -> Name:
+        return Name(kind, hashlib.sha256(repr((self.tag, key)).encode()).hexdigest())
+
+    @property
+    def is_url(self) -> bool:
+        return "://" in self.location

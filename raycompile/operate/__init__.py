@@ -1,1 +1,0 @@
-"""``raycompile doctor`` and ``raycompile status``."""

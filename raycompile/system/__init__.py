@@ -1,0 +1,1 @@
+"""The operating system: clocks, helper processes, the host's cores and memory, and digests of files."""

@@ -1,0 +1,142 @@
+"""A child process that builds jobs, so that a crash or a hang costs its owner nothing else.
+
+Compile actors own builders, and so does a client that falls back to its own machine.
+"""
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+import time
+
+from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.toolchain import MismatchError, Toolchain
+from raycompile.system.processes import Guard, Helper, describe_exit, start_thread, tail
+from raycompile.workers.handler import Setup, build_environment
+
+_START_TIMEOUT_S = 300.0
+
+# LLVM's heap only grows. This is measured from the end of a builder's first job.
+_MAX_GROWTH_BYTES = 32 * 2**20
+
+
+class BuilderError(Exception):
+    """The job ended without an answer from the child."""
+
+    def __init__(self, verdict: Verdict, detail: str) -> None:
+        super().__init__(detail)
+        self.verdict = verdict
+
+
+class _Child:
+    def __init__(self, toolchain: Toolchain, with_torch: bool) -> None:
+        places = toolchain.locate()
+        env = build_environment(toolchain, places)
+        self._helper = Helper("raycompile.workers.main", env)
+        # Named here and made by the child, so that it never exists without a guard.
+        scratch = os.path.join(tempfile.gettempdir(), f"raycompile-build-{os.urandom(6).hex()}")
+        try:
+            self._guard = Guard(self._helper.process.pid, scratch)
+        except OSError:
+            self._helper.close()
+            raise
+        self.setup = Setup(toolchain.kind, places, with_torch, scratch)
+        self.is_ready = False
+        self.first_size: int | None = None
+
+    def call(self, message: object, timeout_s: float) -> object:
+        self._helper.output.truncate(0)
+        connection = self._helper.connection
+        connection.deadline = time.monotonic() + timeout_s
+        try:
+            connection.send(message)
+            return connection.recv()
+        except TimeoutError:
+            raise BuilderError(Verdict.TIMED_OUT, tail(self._helper.output)) from None
+        except (EOFError, OSError):
+            how = describe_exit(self._helper.end(grace_s=2))  # Let it die of its own cause.
+            raise BuilderError(Verdict.CRASHED, f"{how}\n{tail(self._helper.output)}".strip()) from None
+
+    def has_exited(self) -> bool:
+        """An idle child says nothing, so anything to read is its end."""
+        return self._helper.connection.poll()
+
+    def abort(self) -> None:
+        self._guard.trip()
+        self._helper.connection.hang_up()  # Wakes ``call`` even if the guard has been killed.
+
+    def close(self) -> None:
+        self._guard.close()
+        self._helper.close()
+
+
+def build_aside(job: Job) -> None:
+    """Start a job whose only use is what it leaves on this machine: a precompiled header."""
+
+    def build() -> None:
+        with contextlib.closing(Builder(job.toolchain)) as builder:
+            builder.build(job, _START_TIMEOUT_S)
+
+    with contextlib.suppress(OSError):  # The first build that needs the header then makes it.
+        start_thread("raycompile-header", build)
+
+
+class Builder:
+    """Builds one job at a time for one toolchain, and replaces its child when that dies or grows.
+
+    A child per toolchain makes settings exact: Triton reads some once, at import, and caches others.
+    """
+
+    def __init__(self, toolchain: Toolchain, with_torch: bool = False) -> None:
+        self.toolchain = toolchain
+        self.with_torch = with_torch
+        self._child: _Child | None = None
+        self._host = socket.gethostname()
+
+    def prepare(self) -> Outcome | None:
+        """Have a child ready. Returns why not, if there is none."""
+        try:
+            if self._child is not None and self._child.has_exited():
+                self.close()
+            if self._child is None:
+                self._child = _Child(self.toolchain, self.with_torch)
+            if not self._child.is_ready:
+                self._child.call(self._child.setup, _START_TIMEOUT_S)
+                self._child.is_ready = True
+        except MismatchError as error:
+            return Outcome(Verdict.UNFIT, self._host, detail=str(error))
+        except (BuilderError, OSError, subprocess.TimeoutExpired) as error:
+            self.close()
+            return Outcome(Verdict.LOST, self._host, detail=f"The builder did not start. {error}")
+        return None
+
+    def build(self, job: Job, timeout_s: float) -> tuple[Outcome, bytes]:
+        """The outcome, and the archive of the job's files."""
+        if problem := self.prepare():
+            return problem, b""
+        child = self._child
+        assert child is not None
+        start = time.monotonic()
+        try:
+            answer = child.call(job, timeout_s)
+        except BuilderError as error:
+            self.close()
+            return Outcome(error.verdict, self._host, time.monotonic() - start, str(error)), b""
+        assert isinstance(answer, tuple)
+        outcome, archive, size = answer
+        if child.first_size is None:
+            child.first_size = size
+        if size - child.first_size > _MAX_GROWTH_BYTES:
+            self.close()
+        return outcome, archive
+
+    def abort(self) -> None:
+        """End the running build, from any thread."""
+        if child := self._child:
+            child.abort()
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.close()

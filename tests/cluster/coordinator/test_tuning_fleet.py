@@ -1,0 +1,57 @@
+import asyncio
+import subprocess
+from types import SimpleNamespace
+
+from raycompile.cluster.coordinator import tuning_fleet
+from raycompile.jobs.job import Verdict
+from raycompile.jobs.questions import RequestTuner
+from raycompile.jobs.trial import Gpu
+
+
+def test_the_actor_for_a_borrowed_gpu_may_be_slow_to_start(tiny_jobs, cluster):
+    """The wait for a marked GPU is cut to nothing, so any start outlasts it, as one can on a busy host."""
+    script = f"""
+import asyncio, ray
+from raycompile.system.clock import AwakeClock
+from raycompile.cluster import tuners
+from raycompile.jobs.questions import RequestTuner
+from raycompile.jobs.trial import Gpu
+
+async def build():
+    actors = tuning_fleet.TuningFleet(AwakeClock())
+    place = RequestTuner(tiny_jobs.toolchain, Gpu("H100", "0"), may_use_gpu=True)
+    handle = await actors.place("rank", "{{}}", ray.get_runtime_context().get_node_id(), place)
+    return await actors.measure("rank", handle.tuner, tiny_jobs.job(7), 120)
+
+tuning_fleet._PLACEMENT_S = 0
+ray.init({cluster.address!r})
+outcome = asyncio.run(build())
+assert outcome.verdict is tuning_fleet.Verdict.BUILT, outcome
+"""
+    subprocess.run(tiny_jobs.script(script), check=True, timeout=200)
+    assert [run.node for run in tiny_jobs.runs(7)] == [cluster.head.name]
+
+
+def test_a_marked_gpus_actor_stays_while_a_client_has_its_seat(tiny_jobs, monkeypatch):
+    async def model(_tuner):
+        return "H100"
+
+    monkeypatch.setattr(tuning_fleet.TuningFleet, "_ask_model", staticmethod(model))
+    monkeypatch.setattr(tuning_fleet.TuningFleet, "_get_ready", lambda *_: None)  # No actor is started.
+
+    async def idle_twice():
+        actors = tuning_fleet.TuningFleet(clock := SimpleNamespace(now=lambda: 0.0))
+        actors.set_nodes([{"Alive": True, "Resources": {tuning_fleet.MARK: 1, "GPU": 1}}])
+        handle = await actors.place(
+            "rank", "{}", "", RequestTuner(tiny_jobs.toolchain, Gpu("H100", "0"), may_use_gpu=True)
+        )
+        clock.now = lambda: 1000.0
+        actors.watch()
+        assert len(actors.describe()) == 1
+        await actors.reclaim("rank")
+        clock.now = lambda: 2000.0
+        actors.watch()
+        assert actors.describe() == []
+        assert (await actors.measure("rank", handle.tuner, tiny_jobs.job(1), 1)).verdict is Verdict.LOST
+
+    asyncio.run(idle_twice())

@@ -1,0 +1,137 @@
+"""The instance that starts when there is no cluster."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+import raycompile
+from tests.support.cluster import (
+    OWN_NETWORK,
+    UNSHARE,
+    can_hide_folders,
+    eventually,
+    is_alive,
+    named,
+    send,
+    stalling_workers,
+)
+from tests.support.tiny_jobs import answer
+
+
+@pytest.fixture
+def plain_env(tmp_path):
+    """A user's environment, which does nothing to keep Ray on loopback."""
+    (tmp_path / "home").mkdir()
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY")}
+    return {**env, "HOME": str(tmp_path / "home"), "RAY_TMPDIR": str(tmp_path)}
+
+
+def keeper_of(run):
+    (supervisor,) = named(
+        psutil.Process(run.builder).parents(), "raycompile.cluster.sidecar.private_instance"
+    )
+    return supervisor
+
+
+def links_of(process):
+    """Nothing for one that has ended since it was listed."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.net_connections()
+    return []
+
+
+def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(tiny_jobs, plain_env):
+    script = "print(answer(tiny_jobs.submit(int(sys.argv[1]))), flush=True); input()"
+    with contextlib.ExitStack() as stack:
+        first, second = (
+            stack.enter_context(
+                subprocess.Popen([*tiny_jobs.script(script), n], stdin=-1, stdout=-1, env=plain_env)
+            )
+            for n in "12"
+        )
+        assert (first.stdout.readline(), second.stdout.readline()) == (b"1\n", b"2\n")
+        (supervisor,) = {keeper_of(run) for run in tiny_jobs.runs()}
+        processes = [supervisor, *supervisor.children(recursive=True)]
+        processes += [child for user in (first, second) for child in psutil.Process(user.pid).children()]
+        (gcs,) = named(processes, "gcs_server ")
+        folder = Path(gcs.environ()["RAY_TMPDIR"])
+
+        hosts = [ipaddress.ip_address(link.laddr.ip) for one in processes for link in links_of(one)]
+        assert hosts
+        assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+
+        (port,) = {link.laddr.port for link in gcs.net_connections() if link.status == psutil.CONN_LISTEN}
+        with pytest.raises(raycompile.ClusterUnavailableError, match="token"):
+            tiny_jobs.submit(3, address=f"127.0.0.1:{port}").result(60)
+
+        first.kill()
+        with pytest.raises(TimeoutError):
+            eventually(lambda: not is_alive(gcs), 5)
+        second.communicate(b"\n")
+    eventually(lambda: not any(map(is_alive, processes)) and not folder.exists(), 20)
+    assert list(Path(plain_env["HOME"]).iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_still_starting_ends_with_it(tiny_jobs, plain_env):
+    """Such a worker does not notice that Ray has gone, and would make the instance's folder again."""
+    env = plain_env | stalling_workers(stalled := tiny_jobs.folder / "stalled")
+    script = tiny_jobs.script("tiny_jobs.submit(1, HANG); input()")
+    with subprocess.Popen(script, stdin=-1, env=env) as user:
+        supervisor = keeper_of(tiny_jobs.running(1))
+        stalled.mkdir()
+        send(named(supervisor.children(recursive=True), "ray::CompileActor"), signal.SIGKILL)
+        workers = eventually(lambda: [psutil.Process(int(it.name)) for it in stalled.iterdir()])
+        user.communicate(b"\n")
+    eventually(lambda: not is_alive(supervisor))
+    eventually(lambda: not any(map(is_alive, workers)), 10)
+
+
+@pytest.mark.skipif(not shutil.which("strace") or os.getuid(), reason="needs strace and root")
+def test_it_contacts_nothing_outside(tiny_jobs, plain_env):
+    """In a network of its own, so that even a failure of this test reaches nobody."""
+    trace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,sendto,bind",
+        "-o",
+        tiny_jobs.folder / "trace",
+    ]
+    script = tiny_jobs.script("assert answer(tiny_jobs.submit(1)) == 1")
+    subprocess.run([*OWN_NETWORK, *trace, *script], env=plain_env, check=True, timeout=120)
+    calls = re.findall(
+        r'htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.+?)"', (tiny_jobs.folder / "trace").read_text()
+    )
+    assert len(calls) > 10
+    assert {host for _, host in calls} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert "53" not in {port for port, _ in calls}
+
+
+@pytest.mark.skipif(not can_hide_folders(), reason="needs mount namespaces")
+@pytest.mark.slow
+def test_it_works_with_a_small_dev_shm_a_read_only_tmp_and_an_awkward_tmpdir(tiny_jobs, plain_env):
+    (temp := tiny_jobs.folder / ("it's löng: $a,b;" * 10)).mkdir()
+    mounts = 'mount -t tmpfs -o size=64m none /dev/shm; mount --bind "$0" "$0"; '
+    mounts += "mount --rbind /tmp /tmp; mount -o remount,bind,ro /tmp; "
+    small = [*UNSHARE, "sh", "-ec", mounts + 'exec "$@"', tiny_jobs.folder]
+    script = tiny_jobs.script("assert answer(tiny_jobs.submit(1)) == 1 == raycompile.stats().compiled_remote")
+    subprocess.run([*small, *script], env={**plain_env, "TMPDIR": str(temp)}, check=True, timeout=120)
+    eventually(lambda: [it.name for it in temp.iterdir()] == [f"raycompile-logs-{os.getuid()}"], 20)
+
+
+@pytest.mark.slow
+def test_it_is_started_again_after_it_dies(tiny_jobs):
+    assert answer(tiny_jobs.submit(1)) == 1
+    send(named(keeper_of(tiny_jobs.running(1)).children(), "gcs_server "), signal.SIGKILL)
+    assert answer(tiny_jobs.submit(2, "sleep 2")) == 2
+    assert (raycompile.stats().compiled_remote, raycompile.stats().compiled_local) == (2, 0)
