@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from raycompile.errors import SettingError
 from raycompile.jobs.store_spec import StoreSpec
@@ -22,6 +21,8 @@ _OFF = ("0", "false", "no", "off")
 
 @dataclass(frozen=True)
 class Settings:
+    """The values in force for one compile."""
+
     address: str | None = None
     """The cluster: ``host:port``, ``ray://host:port``, ``auto`` or ``local``. Unset: look for one."""
 
@@ -29,7 +30,7 @@ class Settings:
     """On: work that the cluster cannot do is done here. Off: that is an error."""
 
     worker_wait_s: float | None = None
-    """How long an awaited kernel waits for a worker. Unset: not at all, or ten minutes without fallback."""
+    """Seconds to wait for a worker before falling back or failing. Unset: 0, or 600 without fallback."""
 
     force: bool = False
     """Use the cluster although ``TORCHINDUCTOR_COMPILE_THREADS=1``."""
@@ -56,7 +57,7 @@ class Settings:
     """Past this size, the store drops what was used least recently."""
 
     namespace: str = ""
-    """Who shares whole graphs. Unset: the user."""
+    """Processes with the same namespace share cached graphs. Unset: the user's name."""
 
     progress: bool = True
     """Show long compiles on the terminal, if there is one and this is rank 0."""
@@ -156,7 +157,7 @@ def _size(value: object) -> float:
 
 
 def _location(value: object) -> str:
-    """A ``~`` is left for the head node to expand."""
+    """Parse the store's location. A ``~`` is left for the head node to expand."""
     if (given := str(value).strip()).lower() in _ON + _OFF:
         raise ValueError("It must be a folder or a URL. To turn the store on or off, set store_mode.")
     location = given.removeprefix("file://")
@@ -214,10 +215,10 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 }
 OPTION_NAMES = tuple(OPTION_PREFIX + name for name in _PARSERS)
 
-_configured: dict[str, Any] = {}
+_configured: dict[str, object] = {}
 
 
-def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str, Any]:
+def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str, object]:
     """Check the values that are set. ``spell`` writes a name the way the user wrote it."""
     parsed = {}
     for name, value in given.items():
@@ -259,4 +260,4 @@ def resolve(options: Mapping[str, object] | None = None) -> Settings:
     values = _parse(from_env, lambda name: _ENV_PREFIX + name.upper())
     values |= _configured
     values |= _parse(from_options, lambda name: OPTION_PREFIX + name)
-    return Settings(**values)
+    return Settings(**values)  # type: ignore[arg-type]  # Each parser returns its field's type.

@@ -26,6 +26,8 @@ _TORCH_FIX = "Install a torch from 2.11 to 2.16, on Linux."
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with advice if it failed."""
+
     subject: str
     is_ok: bool
     detail: str
@@ -82,7 +84,7 @@ def _builds(cluster: CommandConnection, settings: Settings) -> Iterator[Finding]
 
 
 def check_this_machine(settings: Settings, samples: "dict[str, Sample]") -> Iterator[Finding]:
-    """Fills in ``samples``, by their jobs' keys."""
+    """Check torch and the compilers here, and add a sample kernel of each language to ``samples``."""
     try:
         from raycompile.inductor import features
         from raycompile.inductor import samples as makers

@@ -15,21 +15,25 @@ _Answer = TypeVar("_Answer")
 
 
 class CommandConnection:
+    """Asks the cluster one question at a time, and waits for each answer."""
+
     def __init__(self, address: str | None, may_start: bool) -> None:
         """``may_start`` allows a private instance to be started for it."""
         self._notices: queue.SimpleQueue[list[Notice]] = queue.SimpleQueue()
         self._number = 0
         self._lost: Lost | None = None
-        self._link: SidecarProcess | None = None
+        self._sidecar: SidecarProcess | None = None
         try:
-            self._link = SidecarProcess(address, lambda _link, notices: self._notices.put(notices), may_start)
+            self._sidecar = SidecarProcess(
+                address, lambda _sidecar, notices: self._notices.put(notices), may_start
+            )
         except OSError as error:
             self._lost = Lost(f"the sidecar process did not start: {error}")
 
     def ask(self, question: Question[_Answer], work_s: float = 0.0) -> _Answer:
         self._number += 1
-        if self._link is not None:
-            self._link.send(Call(self._number, question))
+        if self._sidecar is not None:
+            self._sidecar.send(Call(self._number, question))
         deadline = time.monotonic() + _ANSWER_S + work_s
         while self._lost is None:
             try:
@@ -46,6 +50,6 @@ class CommandConnection:
         raise ClusterUnavailableError(self._lost.cause)
 
     def close(self) -> None:
-        if self._link is not None:
-            self._link.close()
-            self._link.wait_closed()
+        if self._sidecar is not None:
+            self._sidecar.close()
+            self._sidecar.wait_closed()

@@ -1,4 +1,4 @@
-"""What to do about a cause. The first pattern that is found in it wins."""
+"""Advice for the user, by the error message. The first pattern that is found in the message wins."""
 
 import re
 

@@ -28,8 +28,8 @@ def report(path: Path | None, as_json: bool, html: Path | None, trace: Path | No
     from raycompile.report import views
 
     try:
-        place = path or Path(settings.resolve().record or settings.default_record_folder())
-        file, *others = read_recording.find(place.expanduser())
+        location = path or Path(settings.resolve().record or settings.default_record_folder())
+        file, *others = read_recording.find(location.expanduser())
         found = read_recording.read(file)
         for output in filter(None, (html, trace)):
             if output.expanduser().resolve() in [it.resolve() for it in (file, *others)]:

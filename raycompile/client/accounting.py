@@ -19,12 +19,12 @@ _COUNTERS = {"store": "cache_hits", "joined": "deduplicated", "remote": "compile
 def built_by_cluster(ticket: Ticket, finished: Finished) -> None:
     how = "store" if finished.from_store else "joined" if finished.joined else "remote"
     counters.add(_COUNTERS[how])
-    _note(ticket, finished.outcome, how)
+    _record(ticket, finished.outcome, how)
 
 
 def built_here(ticket: Ticket, outcome: Outcome, reason: str) -> None:
     counters.add_local(reason)
-    _note(ticket, outcome, "local")
+    _record(ticket, outcome, "local")
     if ticket.failures:
         first = ticket.failures[0]
         why = f"node {first.host} could not: {failures.summary(first)}"
@@ -32,19 +32,19 @@ def built_here(ticket: Ticket, outcome: Outcome, reason: str) -> None:
 
 
 def built_by_another_process(ticket: Ticket, outcome: Outcome) -> None:
-    """That process shares this one's cache folder, and has counted its own fallback."""
+    """Count a job that another process built into the same cache folder. It counts the fallback."""
     counters.add(_COUNTERS["joined"])
-    _note(ticket, outcome, "joined")
+    _record(ticket, outcome, "joined")
 
 
 def failed(ticket: Ticket, outcome: Outcome) -> None:
     log.debug("%s %s on %s: %s", ticket.order.job.name, outcome.verdict.value, outcome.host, outcome.detail)
     if outcome.verdict is Verdict.TIMED_OUT:
         counters.add("timeouts")
-    _note(ticket, outcome, "failed")
+    _record(ticket, outcome, "failed")
 
 
-def _note(ticket: Ticket, outcome: Outcome, how: str) -> None:
+def _record(ticket: Ticket, outcome: Outcome, how: str) -> None:
     if outcome.seconds and how != "failed":
         counters.add_time(ticket.order.job.name, outcome.seconds)
     since_asked = time.monotonic() - ticket.builds[0].asked_at

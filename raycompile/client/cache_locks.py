@@ -14,15 +14,17 @@ _HEAVY_WAIT_S = 600.0  # For CUTLASS and the like.
 
 
 class CacheLocks:
-    """Used from one thread, which it never blocks. A job that waits for its lock thus takes no build slot,
-    and ranks that ask for the same kernels in the same order still build different ones side by side.
+    """The file locks that a client holds for its local builds. Used from one thread, and never blocks.
+
+    A job that waits for its lock thus takes no build slot, and ranks that ask for the same kernels in the
+    same order still build different ones side by side.
     """
 
     def __init__(self) -> None:
         self._held: dict[int, BaseFileLock] = {}
 
     def try_acquire(self, ticket: Ticket, now: float) -> bool:
-        """Whether to go ahead: the lock is ours, or cannot work here, or its holder has had time enough."""
+        """Whether to build now: we got the lock, locks do not work here, or the wait for it timed out."""
         path = Path(ticket.order.destination.lock)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

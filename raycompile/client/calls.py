@@ -1,8 +1,8 @@
-"""A client's questions to the coordinator. Their askers can all do without an answer."""
+"""Questions that a client has sent to the cluster. Every caller can go on without an answer."""
 
 import itertools
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from raycompile.client.connection import ClusterConnection
 from raycompile.jobs.protocol import Call, Reply
@@ -21,26 +21,28 @@ from raycompile.report.counters import counters
 from raycompile.system.clock import AwakeClock
 
 _ANSWER_S = 60.0
-_CONNECT_S = 300.0  # More than all of a sidecar's own deadlines.
+_CONNECT_S = 300.0  # Longer than the sum of the sidecar's own deadlines for connecting.
 _TUNER_START_S = 240.0
 _LONGEST_TRIAL_S = 600.0
 
-# After one unanswered question, the next ones fail at once for this long. Or each would wait in its turn.
+# After one question times out, others fail at once for this long, so that each does not wait out its limit.
 _PAUSE_S = 300.0
+
+_Answer = TypeVar("_Answer")
 
 
 class NoAnswerError(Exception):
-    pass
+    """A question failed or timed out."""
 
 
-class _Open(NamedTuple):
+class _PendingCall(NamedTuple):
     question: Question[object]
     answer: Future[Any]
     asked_at: float
 
 
 def _work_s(question: Question[object]) -> float:
-    """How long a sound coordinator may take over it."""
+    """Seconds that a healthy coordinator may need to answer this question."""
     if isinstance(question, Claim):
         return LONGEST_CLAIM_S
     if isinstance(question, Measure | CheckNodes):  # A trial that crashes or is lost runs up to three times.
@@ -49,34 +51,36 @@ def _work_s(question: Question[object]) -> float:
 
 
 class Calls:
-    """Used from the client's thread. Every question gets its answer or a NoAnswerError, within a limit."""
+    """Matches replies to questions, and fails overdue ones with NoAnswerError. Used from one thread."""
 
-    def __init__(self, remote: ClusterConnection, clock: AwakeClock) -> None:
-        self._remote = remote
+    def __init__(self, cluster: ClusterConnection, clock: AwakeClock) -> None:
+        self._cluster = cluster
         self._clock = clock
         self._numbers = itertools.count()
-        self._open: dict[int, _Open] = {}
+        self._pending: dict[int, _PendingCall] = {}
         self._measured_at = self._paused_until = 0.0
 
     def __bool__(self) -> bool:
-        return bool(self._open)
+        return bool(self._pending)
 
-    def send(self, question: Question[object], answer: Future[Any]) -> None:
-        self._open[number := next(self._numbers)] = _Open(question, answer, now := self._clock.now())
-        self._remote.open()
-        if self._remote.down_because is not None:
-            self._fail(number, self._remote.down_because)
+    def send(self, question: Question[_Answer], answer: Future[_Answer]) -> None:
+        self._pending[number := next(self._numbers)] = _PendingCall(
+            question, answer, now := self._clock.now()
+        )
+        self._cluster.open()
+        if self._cluster.down_because is not None:
+            self._fail(number, self._cluster.down_because)
             return
         is_paused = now < self._paused_until and not isinstance(question, StoreQuestion)
         if not is_paused or isinstance(question, Publish | Reclaim):  # Other ranks may wait for these two.
-            self._remote.send(Call(number, question))
+            self._cluster.send(Call(number, question))
         if is_paused:
             self._fail(number, "the coordinator has stopped answering questions")
 
     def on_reply(self, reply: Reply) -> None:
-        if (call := self._open.pop(reply.number, None)) is None:
-            return  # It came too late.
-        self._remote.has_store |= isinstance(call.question, Fetch)
+        if (call := self._pending.pop(reply.number, None)) is None:
+            return  # The question has already timed out.
+        self._cluster.has_store |= isinstance(call.question, Fetch)
         if isinstance(call.question, Measure):
             self._measured_at = self._clock.now()
         if reply.error:
@@ -86,11 +90,11 @@ class Calls:
 
     def fail_overdue(self) -> None:
         now = self._clock.now()
-        for number, (question, _, asked_at) in list(self._open.items()):
-            limit_s = _ANSWER_S + _work_s(question) + (_CONNECT_S if self._remote.status is None else 0)
+        for number, (question, _, asked_at) in list(self._pending.items()):
+            limit_s = _ANSWER_S + _work_s(question) + (_CONNECT_S if self._cluster.status is None else 0)
             # Trials queue for their GPU, so one is not late while others are being answered.
             progress_at = self._measured_at if isinstance(question, Measure) else 0.0
-            if now - max(asked_at, self._remote.up_since, progress_at) > limit_s:
+            if now - max(asked_at, self._cluster.up_since, progress_at) > limit_s:
                 cause = f"a {type(question).__name__} request got no answer in {limit_s:.0f} s"
                 counters.add_reason("no_answer")
                 counters.warn_once("no_answer", f"going on without the cluster's answer: {cause}")
@@ -99,8 +103,8 @@ class Calls:
                 self._fail(number, cause)
 
     def fail_all(self, cause: str) -> None:
-        for number in list(self._open):
+        for number in list(self._pending):
             self._fail(number, cause)
 
     def _fail(self, number: int, cause: str) -> None:
-        self._open.pop(number).answer.set_exception(NoAnswerError(cause))
+        self._pending.pop(number).answer.set_exception(NoAnswerError(cause))

@@ -25,27 +25,10 @@ from raycompile.client.calls import Calls, NoAnswerError
 from raycompile.client.connection import ClusterConnection
 from raycompile.client.local import LocalBuilders
 from raycompile.client.sidecar_process import SidecarProcess
-from raycompile.client.ticket import Build, BuildInProcessError, BuildRequest, Ticket, ticket_name
-from raycompile.jobs import archive
-from raycompile.jobs.job import MAX_JOB_BYTES, Outcome, Verdict
-from raycompile.jobs.protocol import (
-    Cancel,
-    CounterUpdate,
-    Finished,
-    Lost,
-    NoClusterFound,
-    Notice,
-    NotStored,
-    Priority,
-    Promote,
-    Reply,
-    Requeued,
-    Started,
-    StartWorkers,
-    Status,
-    StoreTrouble,
-    Submit,
-)
+from raycompile.client.ticket import Build, BuildRequest, Ticket, ticket_name
+from raycompile.jobs import archive, protocol
+from raycompile.jobs.job import Outcome, Verdict
+from raycompile.jobs.protocol import Finished, Notice, Priority, StartWorkers
 from raycompile.jobs.questions import Put, Question
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.report.counters import counters
@@ -55,38 +38,40 @@ from raycompile.system.processes import start_thread
 log = logging.getLogger(__name__)
 
 MAX_SENT = 4096
-"""The most jobs that one process has on the cluster. It holds back the rest."""
+"""The most jobs that one process has on the cluster at once. The rest wait in the client."""
 
 _SHUT_DOWN = fallback.FallbackCause("shut_down", "raycompile was shut down during a compile")
 _PREPARED_BUILDERS = 2  # A pointwise kernel has two configs.
 _TICK_S = 0.1
-_TALLY_S = 0.5
+_REPORT_S = 0.5
 _KEEP_BUILDERS_S = 20.0
-_KEEP_GUESS_S = 120.0
+_KEEP_SPECULATIVE_S = 120.0
 _KEEP_SIDECAR_S = 120.0
 
 _Answer = TypeVar("_Answer")
 
 
 class Client:
+    """Runs this process's jobs on one cluster, with fallback. Its public methods are thread-safe."""
+
     def __init__(self, address: str | None) -> None:
         self._clock = AwakeClock()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._remote = ClusterConnection(
-            address, self._clock, lambda *news: self._events.put(partial(self._on_news, *news))
+        self._cluster = ClusterConnection(
+            address, self._clock, lambda *args: self._events.put(partial(self._on_notices, *args))
         )
         self._local = LocalBuilders(lambda *report: self._events.put(partial(self._on_local, *report)))
-        self._calls = Calls(self._remote, self._clock)
+        self._calls = Calls(self._cluster, self._clock)
         self._locks = CacheLocks()
         self._ids = itertools.count()
         self._tickets: dict[int, Ticket] = {}
         self._by_name: dict[tuple[str, str], Ticket] = {}
         self._unsent: dict[Ticket, None] = {}
         self._sent = 0
-        self._used_at = self._stalled_since = self._reviewed_at = self._tallied_at = 0.0
+        self._used_at = self._stalled_since = self._reviewed_at = self._reported_at = 0.0
         self._calls_checked_at = 0.0
-        # Until the cluster starts a job of ours again, the next ones are not made to wait for it in turn.
-        self._was_passed_over = False
+        # Set when a job falls back from a busy cluster. Later jobs then skip the wait, until one starts.
+        self._is_cluster_busy = False
         self._closing = threading.Lock()
         self.is_closed = False
         self._why_closed = _SHUT_DOWN
@@ -99,18 +84,19 @@ class Client:
                 failures.PROCESS_LIMIT, f"A thread did not start: {error}"
             )
 
-    def warm(self, warm: StartWorkers) -> None:
-        self._events.put(partial(self._on_warm, warm))
+    def warm(self, message: StartWorkers) -> None:
+        """Ask the cluster to start workers for jobs that are coming."""
+        self._events.put(partial(self._on_warm, message))
 
     def prepare_local_builders(self, toolchain: Toolchain) -> None:
-        """A few jobs are about to be awaited: get local builders ready, unless the cluster is."""
+        """Start local builders for jobs that will soon be awaited, unless the cluster has workers."""
         self._events.put(partial(self._on_prepare_local_builders, toolchain))
 
-    def submit(self, order: BuildRequest) -> Build:
-        build = Build(order)
+    def submit(self, request: BuildRequest) -> Build:
+        build = Build(request)
         with self._closing:
             if self.is_closed:
-                _abandon(build, self._why_closed)
+                fallback.abandon(build, self._why_closed)
             else:
                 self._events.put(partial(self._on_submit, build))
         return build
@@ -127,19 +113,19 @@ class Client:
 
     @property
     def is_up(self) -> bool:
-        return self._remote.status is not None
+        return self._cluster.status is not None
 
     @property
     def is_open(self) -> bool:
-        """It has a sidecar, which may still be connecting."""
-        return self._remote.is_open
+        """Whether a sidecar process is running. It may still be connecting to the cluster."""
+        return self._cluster.is_open
 
     @property
     def has_store(self) -> bool:
-        return self._remote.has_store
+        return self._cluster.has_store
 
     def promote(self, builds: Iterable[Build]) -> None:
-        """The caller is about to wait for these."""
+        """Give these builds the highest priority, since the caller is about to wait for them."""
         self._events.put(partial(self._on_promote, list(builds)))
 
     def cancel(self, builds: Iterable[Build]) -> None:
@@ -160,24 +146,24 @@ class Client:
             log.exception("raycompile: the client failed. Its kernels will be built in this process.")
         with self._closing:
             self.is_closed = True
-        link = self._remote.close()
+        sidecar = self._cluster.close()
         while not self._events.empty():
             event = self._events.get()
             if isinstance(event, partial) and event.func == self._on_submit:
-                _abandon(event.args[0], _SHUT_DOWN)
+                fallback.abandon(event.args[0], _SHUT_DOWN)
             elif isinstance(event, partial) and event.func == self._on_call:
                 event.args[1].set_exception(NoAnswerError(_SHUT_DOWN.cause))
         self._calls.fail_all(_SHUT_DOWN.cause)
         for ticket in self._tickets.values():
             for build in ticket.builds:
-                _abandon(build, _SHUT_DOWN)
+                fallback.abandon(build, _SHUT_DOWN)
         self._local.close()
         self._locks.close()
-        if link is not None:
-            link.wait_closed()
+        if sidecar is not None:
+            sidecar.wait_closed()
 
     def _next_event(self) -> Callable[[], None] | None:
-        is_asleep = not self._tickets and not self._remote.is_open and self._idle_s() > _KEEP_SIDECAR_S
+        is_asleep = not self._tickets and not self._cluster.is_open and self._idle_s() > _KEEP_SIDECAR_S
         try:
             return self._events.get(timeout=None if is_asleep else _TICK_S if self._tickets else 5 * _TICK_S)
         except queue.Empty:
@@ -186,16 +172,16 @@ class Client:
     def _idle_s(self) -> float:
         return self._clock.now() - self._used_at
 
-    # What callers ask.
+    # Events from callers.
 
-    def _on_warm(self, warm: StartWorkers) -> None:
+    def _on_warm(self, message: StartWorkers) -> None:
         self._used_at = self._clock.now()
-        self._remote.open()
-        self._remote.send(warm)
+        self._cluster.open()
+        self._cluster.send(message)
 
     def _on_prepare_local_builders(self, toolchain: Toolchain) -> None:
         self._used_at = self._clock.now()
-        if not self._remote.has_workers(toolchain):
+        if not self._cluster.has_workers(toolchain):
             self._local.prepare(toolchain, _PREPARED_BUILDERS)
 
     def _on_call(self, question: Question[_Answer], answer: Future[_Answer]) -> None:
@@ -203,24 +189,20 @@ class Client:
         self._calls.send(question, answer)
 
     def _on_submit(self, build: Build) -> None:
-        order = build.order
-        ticket = self._by_name.get(ticket_name(order))
+        request = build.order
+        ticket = self._by_name.get(ticket_name(request))
         if ticket is None:
-            if not self._tickets and not self._was_passed_over:
+            if not self._tickets and not self._is_cluster_busy:
                 self._stalled_since = self._clock.now()
-            ticket = Ticket(next(self._ids), order, self._clock.now())
+            ticket = Ticket(next(self._ids), request, self._clock.now())
             self._tickets[ticket.id] = self._by_name[ticket.name] = ticket
-            if order.job.size <= MAX_JOB_BYTES:
+            ticket.refusal = fallback.size_refusal(request.job)
+            if ticket.refusal is None:
                 self._unsent[ticket] = None
-            else:
-                ticket.refusal = (
-                    f"the source of {order.job.name} has {order.job.size:,} bytes, "
-                    f"and the cluster takes at most {MAX_JOB_BYTES:,}"
-                )
-        elif not order.is_candidate:
+        elif not request.is_candidate:
             ticket.order = replace(ticket.order, is_candidate=False)
         ticket.builds.append(build)
-        self._promote(ticket, order.priority)
+        self._promote(ticket, request.priority)
 
     def _on_promote(self, builds: list[Build]) -> None:
         for build in builds:
@@ -234,7 +216,7 @@ class Client:
         if priority < ticket.order.priority:
             ticket.order = replace(ticket.order, priority=priority)
             if ticket.is_sent:
-                self._remote.send(Promote(ticket.id, priority))
+                self._cluster.send(protocol.Promote(ticket.id, priority))
 
     def _on_cancel(self, builds: list[Build]) -> None:
         for build in builds:
@@ -246,36 +228,36 @@ class Client:
                 if not ticket.builds:
                     self._end(ticket, 0.0)
 
-    # What the cluster and the local builders report.
+    # Events from the cluster and the local builders.
 
-    def _on_news(self, link: SidecarProcess, notices: list[Notice]) -> None:
-        for notice in self._remote.accept(link, notices):
-            if isinstance(notice, Lost):
+    def _on_notices(self, sidecar: SidecarProcess, notices: list[Notice]) -> None:
+        for notice in self._cluster.accept(sidecar, notices):
+            if isinstance(notice, protocol.Lost):
                 self._on_lost(notice.cause)
-            elif isinstance(notice, Reply):
+            elif isinstance(notice, protocol.Reply):
                 self._calls.on_reply(notice)
-            elif isinstance(notice, StoreTrouble):
+            elif isinstance(notice, protocol.StoreTrouble):
                 counters.add_reason("store_unavailable")
                 counters.warn_once("store_unavailable", f"going on without the store: {notice.cause}")
-            elif isinstance(notice, NoClusterFound):
+            elif isinstance(notice, protocol.NoClusterFound):
                 accounting.found_no_cluster()
-            elif isinstance(notice, Status):
+            elif isinstance(notice, protocol.Status):
                 counters.workers = max(notice.workers.values(), default=0)
             elif ticket := self._tickets.get(notice.ticket):
                 ticket.may_be_stored = False
-                if isinstance(notice, NotStored):
+                if isinstance(notice, protocol.NotStored):
                     continue
-                self._stalled_since, self._was_passed_over = self._clock.now(), False
-                ticket.started_at = self._clock.now() if isinstance(notice, Started) else None
-                if isinstance(notice, Requeued):
+                self._stalled_since, self._is_cluster_busy = self._clock.now(), False
+                ticket.started_at = self._clock.now() if isinstance(notice, protocol.Started) else None
+                if isinstance(notice, protocol.Requeued):
                     counters.add("retries")
                 elif isinstance(notice, Finished):
                     self._on_finished(ticket, notice)
 
     def _on_lost(self, cause: str) -> None:
-        if was_up := self._remote.status is not None:
+        if was_up := self._cluster.status is not None:
             self._stalled_since = self._clock.now()
-        self._remote.fail(cause)
+        self._cluster.fail(cause)
         self._calls.fail_all(cause)
         counters.workers = 0
         if was_up and self._tickets:
@@ -331,7 +313,7 @@ class Client:
         self._used_at = self._clock.now()
         if ticket.is_sent:
             self._sent -= 1
-            self._remote.send(Cancel(ticket.id))
+            self._cluster.send(protocol.Cancel(ticket.id))
         if ticket.local_reason is not None:
             self._local.abort(ticket.id)
         for build in ticket.builds:
@@ -340,23 +322,24 @@ class Client:
             else:
                 build.set_result(result)
 
-    # What follows from the state of things.
+    # Periodic work: deadlines, sending and fallback.
 
     def _review(self) -> None:
-        if lost := self._remote.silence():
+        if lost := self._cluster.check_timeout():
             self._on_lost(lost.cause)
         if self._clock.now() - self._calls_checked_at > _TICK_S:
             self._calls_checked_at = self._clock.now()
             self._calls.fail_overdue()
-        if self.is_up and self._clock.now() - self._tallied_at > _TALLY_S and (news := counters.news()):
-            self._tallied_at = self._clock.now()
-            self._remote.send(CounterUpdate(news))
+        is_report_due = self.is_up and self._clock.now() - self._reported_at > _REPORT_S
+        if is_report_due and (added := counters.take_increments()):
+            self._reported_at = self._clock.now()
+            self._cluster.send(protocol.CounterUpdate(added))
         if not self._tickets:
             if self._idle_s() > _KEEP_BUILDERS_S:
-                self._was_passed_over = False
+                self._is_cluster_busy = False
                 self._local.close_idle()
             if self._idle_s() > _KEEP_SIDECAR_S and not self._calls:
-                self._remote.close()  # A week of training should not keep a private instance alive.
+                self._cluster.close()  # A week of training should not keep a private instance alive.
             return
         self._send()
         now = self._clock.now()
@@ -366,30 +349,28 @@ class Client:
 
     def _send(self) -> None:
         if self._unsent:
-            self._remote.open()
-        if not self._remote.is_open or self._sent >= MAX_SENT:
+            self._cluster.open()
+        if not self._cluster.is_open or self._sent >= MAX_SENT:
             return
-        for ticket in sorted(self._unsent, key=_urgency)[: MAX_SENT - self._sent]:
-            order, settings = ticket.order, ticket.order.settings
-            limits = settings.compile_timeout_s, settings.max_workers, order.store
-            self._remote.send(Submit(ticket.id, order.job, order.destination, order.priority, *limits))
+        for ticket in sorted(self._unsent, key=_priority)[: MAX_SENT - self._sent]:
+            self._cluster.send(ticket.as_submit())
             del self._unsent[ticket]
-            ticket.is_sent, ticket.may_be_stored = True, order.store is not None
+            ticket.is_sent, ticket.may_be_stored = True, ticket.order.store is not None
             self._sent += 1
 
     def _fall_back(self, now: float) -> None:
-        status = self._remote.status
+        status = self._cluster.status
         if any(ticket.is_started for ticket in self._tickets.values()):
             self._stalled_since = now
-        for ticket in sorted(self._tickets.values(), key=_urgency):
-            is_guess = ticket.order.priority is Priority.SPECULATIVE
-            if is_guess and not ticket.is_started and now - ticket.made_at > _KEEP_GUESS_S:
+        for ticket in sorted(self._tickets.values(), key=_priority):
+            is_speculative = ticket.order.priority is Priority.SPECULATIVE
+            if is_speculative and not ticket.is_started and now - ticket.made_at > _KEEP_SPECULATIVE_S:
                 self._on_cancel(list(ticket.builds))
-            if is_guess or ticket.local_reason is not None:
+            if is_speculative or ticket.local_reason is not None:
                 continue
-            if (obstacle := fallback.obstacle(ticket, self._remote, now, self._stalled_since)) is None:
+            if (found := fallback.find_cause(ticket, self._cluster, now, self._stalled_since)) is None:
                 continue
-            reason, cause = obstacle
+            reason, cause = found
             if not ticket.order.settings.fallback:
                 self._end(ticket, failures.without_fallback(f"Cannot build {ticket.order.job.name}: {cause}"))
                 continue
@@ -397,7 +378,7 @@ class Client:
                 counters.warn_once(reason, f"building kernels on this machine, because {cause}")
             cores_in_use = 0
             if reason == "cluster_busy" and status and now - self._stalled_since < fallback.QUEUED_S:
-                cores_in_use = status.workers_here  # The queue is moving, on these very cores.
+                cores_in_use = status.workers_here  # The cluster's workers are busy on this host.
             has_room = self._local.has_room(ticket.order.job.toolchain, cores_in_use)
             if has_room and self._locks.try_acquire(ticket, now):
                 self._build_here(ticket, reason)
@@ -409,15 +390,9 @@ class Client:
             self._end(ticket, 0.0)
         else:
             ticket.local_reason = reason
-            self._was_passed_over |= reason == "cluster_busy"
+            self._is_cluster_busy |= reason == "cluster_busy"
             self._local.start(ticket.id, ticket.order, with_torch=bool(ticket.failures))
 
 
-def _urgency(ticket: Ticket) -> Priority:
+def _priority(ticket: Ticket) -> Priority:
     return ticket.order.priority
-
-
-def _abandon(build: Build, why: fallback.FallbackCause) -> None:
-    if not build.done():
-        closed = failures.without_fallback(why.cause)
-        build.set_exception(BuildInProcessError(why.reason) if build.order.settings.fallback else closed)

@@ -17,7 +17,10 @@ _LONGEST_RETRY_S = 30.0
 
 
 class ClusterConnection:
-    """Used from one thread. Sidecars report through ``deliver``, and that thread hands it to ``accept``."""
+    """Starts a client's sidecar, tracks the cluster's status and spaces out retries.
+
+    Used from one thread. The sidecar's reader calls ``deliver``, which must get the notices to ``accept``.
+    """
 
     def __init__(
         self, address: str | None, clock: AwakeClock, deliver: Callable[[SidecarProcess, list[Notice]], None]
@@ -25,7 +28,7 @@ class ClusterConnection:
         self._address = address
         self._clock = clock
         self._deliver = deliver
-        self._link: SidecarProcess | None = None
+        self._sidecar: SidecarProcess | None = None
         self._heard_at = 0.0
         self._retry_at = 0.0
         self._retry_s = _FIRST_RETRY_S
@@ -34,39 +37,39 @@ class ClusterConnection:
         """None unless the cluster is up."""
 
         self.down_because: str | None = None
-        """Set from a failure until the cluster next answers."""
+        """The cause of the last failure, until the cluster answers again."""
 
         self.was_ever_up = False
 
         self.up_since = 0.0
 
         self.has_store = False
-        """This sidecar has answered a look-up. The first may have to wait for actors to start."""
+        """Whether this sidecar has answered a store look-up. The first may wait for actors to start."""
 
     @property
     def is_open(self) -> bool:
-        return self._link is not None
+        return self._sidecar is not None
 
     def has_workers(self, toolchain: Toolchain) -> bool:
         return self.status is not None and bool(self.status.workers.get(toolchain))
 
     def open(self) -> None:
         """Start a sidecar, unless there is one or the last failed too recently."""
-        if self._link is not None or self._clock.now() < self._retry_at:
+        if self._sidecar is not None or self._clock.now() < self._retry_at:
             return
         try:
-            self._link = SidecarProcess(self._address, self._deliver)
+            self._sidecar = SidecarProcess(self._address, self._deliver)
         except OSError as error:
             self.fail(f"the sidecar process did not start: {error}")
         self._heard_at = self._clock.now()
 
     def send(self, request: Request) -> None:
-        if self._link is not None:
-            self._link.send(request)
+        if self._sidecar is not None:
+            self._sidecar.send(request)
 
-    def accept(self, link: SidecarProcess, notices: list[Notice]) -> list[Notice]:
-        """The notices that still count."""
-        if link is not self._link:
+    def accept(self, sidecar: SidecarProcess, notices: list[Notice]) -> list[Notice]:
+        """Take in the notices and return them. Those from a sidecar that was closed are dropped."""
+        if sidecar is not self._sidecar:
             return []
         self._heard_at = self._clock.now()
         for notice in notices:
@@ -77,9 +80,10 @@ class ClusterConnection:
                 self._retry_s = _FIRST_RETRY_S
         return notices
 
-    def silence(self) -> Lost | None:
+    def check_timeout(self) -> Lost | None:
+        """A Lost notice if the sidecar has been silent for too long."""
         limit = _SILENT_WHILE_CONNECTING_S if self.status is None else _SILENT_S
-        if self._link is not None and self._clock.now() - self._heard_at > limit:
+        if self._sidecar is not None and self._clock.now() - self._heard_at > limit:
             return Lost(f"it has not answered for {limit:.0f} s")
         return None
 
@@ -91,7 +95,7 @@ class ClusterConnection:
         self.close()
 
     def close(self) -> SidecarProcess | None:
-        link, self._link, self.status, self.has_store = self._link, None, None, False
-        if link is not None:
-            link.close()
-        return link
+        sidecar, self._sidecar, self.status, self.has_store = self._sidecar, None, None, False
+        if sidecar is not None:
+            sidecar.close()
+        return sidecar

@@ -22,12 +22,12 @@ REASONS = {
 
 PROCESS_LIMIT = "process_limit"
 
-# How Python, shells, compilers and thread libraries report a fork or a thread that the kernel refused.
+# How Python, shells, compilers and thread libraries report a fork or a thread that Linux refused.
 _REFUSED = re.compile(r"Resource temporarily unavailable|can't start new thread|[Cc]an(not|'t) fork")
 
 
 def met_process_limit(outcome: Outcome) -> bool:
-    """Whatever its verdict, such an outcome says nothing about the kernel."""
+    """Whether the build failed to start a process or thread, which is not the kernel's fault."""
     return _REFUSED.search(outcome.detail) is not None
 
 
@@ -42,7 +42,7 @@ def without_fallback(cause: str) -> ClusterUnavailableError:
     )
 
 
-def error_for(order: BuildRequest, failures: Sequence[Outcome]) -> Exception:
+def error_for(request: BuildRequest, failures: Sequence[Outcome]) -> Exception:
     """The error that ends a job after these tries."""
     last = failures[-1]
     if last.verdict is Verdict.REJECTED and not met_process_limit(last):
@@ -52,23 +52,23 @@ def error_for(order: BuildRequest, failures: Sequence[Outcome]) -> Exception:
         if met_process_limit(outcome):
             continue
         if outcome.verdict is Verdict.CRASHED:
-            what = f"Building {order.job.name} crashed every process that tried it"
-            return WorkerCrashError(_explain(what, order, outcome, failures))
+            what = f"Building {request.job.name} crashed every process that tried it"
+            return WorkerCrashError(_explain(what, request, outcome, failures))
         if outcome.verdict is Verdict.TIMED_OUT:
-            limit = order.settings.compile_timeout_s
-            what = f"Building {order.job.name} took longer than compile_timeout_s={limit:g}"
-            return CompileTimeoutError(_explain(what, order, outcome, failures))
-    if order.settings.fallback:
+            limit = request.settings.compile_timeout_s
+            what = f"Building {request.job.name} took longer than compile_timeout_s={limit:g}"
+            return CompileTimeoutError(_explain(what, request, outcome, failures))
+    if request.settings.fallback:
         return BuildInProcessError(PROCESS_LIMIT if met_process_limit(last) else "needs_this_process")
-    return without_fallback(f"Node {last.host} could not build {order.job.name}:\n{last.detail.strip()}")
+    return without_fallback(f"Node {last.host} could not build {request.job.name}:\n{last.detail.strip()}")
 
 
-def _explain(what: str, order: BuildRequest, outcome: Outcome, failures: Sequence[Outcome]) -> str:
+def _explain(what: str, request: BuildRequest, outcome: Outcome, failures: Sequence[Outcome]) -> str:
     nodes = ", then ".join(dict.fromkeys(failure.host for failure in failures))
     lines = [f"{what}, on node {nodes}."]
     advice = "To debug it, set TORCHINDUCTOR_COMPILE_THREADS=1, which builds in your own process"
     try:
-        file, source = replay_file.save(order.job, Path(order.failures_folder))
+        file, source = replay_file.save(request.job, Path(request.failures_folder))
         lines += [f"Its source is saved as {source}", f"{advice}, or run:"]
         lines += [f"    raycompile replay {shlex.quote(str(file))}"]
     except OSError as error:

@@ -1,10 +1,11 @@
-"""When to stop leaving a job to the cluster."""
+"""Decides when a job should be built on this machine instead of the cluster."""
 
 from typing import NamedTuple
 
 from raycompile.client import failures
 from raycompile.client.connection import ClusterConnection
-from raycompile.client.ticket import Ticket
+from raycompile.client.ticket import Build, BuildInProcessError, Ticket
+from raycompile.jobs.job import MAX_JOB_BYTES, Job
 from raycompile.settings import Settings
 
 QUEUED_S = 2.0
@@ -16,18 +17,34 @@ _HEAVY_S = 15.0
 # A worker stops a build at compile_timeout_s. This is the time on top, for the result to reach us.
 _DELIVERY_S = 120.0
 
-# However long builds may take, one is also started here after this. The first result wins.
+# Even with a longer compile_timeout_s, a local build starts after this long. The first result wins.
 _LONGEST_BUILD_S = 1800.0
 
 _MOST_INTERRUPTIONS = 8
 
 
 class FallbackCause(NamedTuple):
+    """Why a job is not left to the cluster."""
+
     reason: str
-    """What to count."""
+    """The key in ``Stats.fallback_reasons``."""
 
     cause: str = ""
-    """What to tell the user, unless it is too ordinary for a warning."""
+    """The explanation for the user. Empty if the fallback is too ordinary for a warning."""
+
+
+def size_refusal(job: Job) -> str | None:
+    """Why the job is too large to send to the cluster, if it is."""
+    if job.size <= MAX_JOB_BYTES:
+        return None
+    return f"the source of {job.name} has {job.size:,} bytes, and the cluster takes at most {MAX_JOB_BYTES:,}"
+
+
+def abandon(build: Build, why: FallbackCause) -> None:
+    """End a build that a closed client cannot do. With fallback on, the caller then builds it itself."""
+    if not build.done():
+        closed = failures.without_fallback(why.cause)
+        build.set_exception(BuildInProcessError(why.reason) if build.order.settings.fallback else closed)
 
 
 def _overdue(settings: Settings, running_s: float) -> FallbackCause | None:
@@ -38,12 +55,15 @@ def _overdue(settings: Settings, running_s: float) -> FallbackCause | None:
     return None
 
 
-def obstacle(
-    ticket: Ticket, remote: ClusterConnection, now: float, stalled_since: float
+def find_cause(
+    ticket: Ticket, cluster: ClusterConnection, now: float, stalled_since: float
 ) -> FallbackCause | None:
-    """``stalled_since`` is when this client last saw the cluster work for it, or had nothing to ask."""
+    """Why the job should fall back now, or None to go on waiting for the cluster.
+
+    ``stalled_since`` is when this client last saw the cluster work for it, or last had no jobs.
+    """
     settings, toolchain = ticket.order.settings, ticket.order.job.toolchain
-    status, down_because = remote.status, remote.down_because
+    status, down_because = cluster.status, cluster.down_because
     if ticket.failures:
         return FallbackCause(failures.REASONS[ticket.failures[0].verdict])
     if ticket.refusal is not None:
@@ -59,13 +79,13 @@ def obstacle(
             "no_matching_node", f"no node of the cluster can build them: {status.unfit[toolchain]}"
         )
     # Without fallback, a cluster that has answered before is given time to come back.
-    if down_because is not None and (settings.fallback or not (remote.was_ever_up or remote.is_open)):
+    if down_because is not None and (settings.fallback or not (cluster.was_ever_up or cluster.is_open)):
         return FallbackCause("no_cluster", f"the cluster cannot be used: {down_because}")
 
     if ticket.may_be_stored and now - (ticket.awaited_at or now) < _STORE_S:
         return None
-    if settings.fallback and remote.has_workers(toolchain):
-        # A queue that does not move at all is not left to be found out when Inductor starts to wait.
+    if settings.fallback and cluster.has_workers(toolchain):
+        # Jobs that are not yet awaited fall back too, so a stuck queue is noticed before Inductor waits.
         since = stalled_since if ticket.awaited_at is None else min(stalled_since, ticket.awaited_at)
         return FallbackCause("cluster_busy") if now - since > QUEUED_S else None
     if ticket.awaited_at is None:

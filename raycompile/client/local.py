@@ -23,7 +23,7 @@ _MEASURE_EVERY_S = 1.0
 
 
 class LocalBuilders:
-    """Used from one thread. Each build waits on a thread of its own, and reports through ``on_done``."""
+    """A pool of builders, used from one thread. Each build has a thread that calls ``on_done``."""
 
     def __init__(self, on_done: Callable[[int, Outcome, bytes], None]) -> None:
         self._on_done = on_done
@@ -35,7 +35,7 @@ class LocalBuilders:
         self._cores, self._bytes, self._measured_at = 1, 0.0, -math.inf
 
     def has_room(self, toolchain: Toolchain, cores_in_use: int = 0) -> bool:
-        """Whether one more build fits this rank's share of the host. One alone may exceed the memory.
+        """Whether one more build fits this rank's share of the host. A lone build always fits.
 
         ``cores_in_use`` are those that the cluster's workers take on this host.
         """
@@ -46,7 +46,7 @@ class LocalBuilders:
         return not self._busy or reserved + _bytes_for(toolchain) <= self._bytes
 
     def _measure(self) -> None:
-        """Not while builds run, whose memory would count twice: as used, and as reserved."""
+        """Read the free cores and memory, but not while builds run: their memory would count twice."""
         if not self._busy and time.monotonic() - self._measured_at > _MEASURE_EVERY_S:
             self._cores, self._bytes = max(1, int(machine.cores_per_rank())), machine.spare_bytes_per_rank()
             self._measured_at = time.monotonic()
@@ -60,8 +60,8 @@ class LocalBuilders:
                 self._starting[builder] = start_thread(_THREAD, builder.prepare)
                 self._idle.append(builder)
 
-    def start(self, ticket: int, order: BuildRequest, with_torch: bool) -> None:
-        kind = (order.job.toolchain, with_torch)
+    def start(self, ticket: int, request: BuildRequest, with_torch: bool) -> None:
+        kind = (request.job.toolchain, with_torch)
         builder = next((idle for idle in self._idle if (idle.toolchain, idle.with_torch) == kind), None)
         if builder is None:
             builder = Builder(*kind)
@@ -71,12 +71,12 @@ class LocalBuilders:
         names = (f"local-{number}" for number in itertools.count())
         self._names[ticket] = next(name for name in names if name not in self._names.values())
         try:
-            start_thread(_THREAD, lambda: self._build(ticket, order, builder))
+            start_thread(_THREAD, lambda: self._build(ticket, request, builder))
         except OSError as error:
             self._on_done(ticket, _unable(error), b"")
 
     def release(self, ticket: int) -> bool:
-        """Call this for each report. Returns whether that build had real torch."""
+        """Free the builder after ``on_done``. Returns whether it had the real torch rather than stubs."""
         del self._names[ticket]
         self._aborted.discard(ticket)
         self._idle.append(builder := self._busy.pop(ticket))
@@ -100,7 +100,7 @@ class LocalBuilders:
             self.abort(ticket)
         self.close_idle()
 
-    def _build(self, ticket: int, order: BuildRequest, builder: Builder) -> None:
+    def _build(self, ticket: int, request: BuildRequest, builder: Builder) -> None:
         if thread := self._starting.pop(builder, None):
             thread.join()  # Builder.prepare has a time limit.
         files = b""
@@ -109,10 +109,10 @@ class LocalBuilders:
             if ticket in self._aborted:  # Possibly before the builder had a child to kill.
                 outcome = Outcome(Verdict.LOST, socket.gethostname())
             if outcome is None:
-                outcome, files = builder.build(order.job, order.settings.compile_timeout_s)
+                outcome, files = builder.build(request.job, request.settings.compile_timeout_s)
             if outcome.verdict is Verdict.BUILT:
-                archive.install(files, order.destination)
-        except Exception as error:  # Whatever it is, the ticket must hear of it.
+                archive.install(files, request.destination)
+        except Exception as error:  # on_done must be called, or the job would never end.
             outcome = _unable(error)
         self._on_done(ticket, replace(outcome, worker=self._names[ticket]), files)
 

@@ -1,4 +1,4 @@
-"""Where a sidecar's output goes, which is all that Ray has to say to a driver."""
+"""Log files for the output of sidecars, which includes Ray's messages to its driver."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _KEPT = 100
 
 
 def new() -> IO[bytes] | None:
-    """A log file, if there can be one. The oldest make room for it."""
+    """Open a new log file and remove the oldest ones. None if the log folder cannot be used."""
     try:
         folder = own_folder(Path(tempfile.gettempdir()), "raycompile-logs")
         for old in sorted(folder.iterdir())[: 1 - _KEPT]:

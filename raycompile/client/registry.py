@@ -4,19 +4,27 @@ import atexit
 import os
 import threading
 import weakref
-from typing import Any
+from typing import Protocol
 
 from raycompile.client.client import Client
 
 
+class Stoppable(Protocol):
+    """The owner of a helper process that must be ended at shutdown."""
+
+    def stop(self) -> None: ...
+
+
 class _Registry:
+    """The clients and helpers to close at exit."""
+
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
         self.lock = threading.Lock()
         self.clients: dict[str | None, Client] = {}
-        self.helpers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.helpers: weakref.WeakSet[Stoppable] = weakref.WeakSet()
 
 
 _registry = _Registry()
@@ -30,8 +38,8 @@ def client_for(address: str | None) -> Client:
         return client
 
 
-def adopt(helper: Any) -> None:
-    """Call its ``stop`` at shutdown."""
+def adopt(helper: Stoppable) -> None:
+    """Have ``helper.stop`` called at shutdown."""
     with _registry.lock:
         _registry.helpers.add(helper)
 
@@ -45,6 +53,6 @@ def close_all(wait_s: float = 10.0) -> None:
         client.close(wait_s)
 
 
-# A forked child has none of the threads. Helpers end by themselves with this process, so exit need not wait.
+# A forked child lacks the clients' threads. Helpers die with this process, so exit need not wait for them.
 os.register_at_fork(after_in_child=_registry.forget)
 atexit.register(close_all, wait_s=0.05)

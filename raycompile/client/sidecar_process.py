@@ -9,20 +9,19 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from raycompile.client import logs
 from raycompile.jobs.protocol import AlarmSet, Hello, Lost, Notice, Request
 from raycompile.system.processes import Helper, start_thread, tail
 
 _PACKAGE_FIELDS = ("pip", "uv", "conda", "py_executable", "image_uri")
-_EXIT_S = 7.0  # It may have a last graph to store.
+_EXIT_S = 7.0  # Time for the sidecar to exit. It may still be writing a graph to the store.
 
 
 def _hello(address: str | None, may_start: bool) -> Hello:
-    """Asks Ray where this process is only if the user has imported Ray."""
+    """The sidecar's first message. Ray is consulted only if the user's program has imported it."""
     own_cluster = None
-    runtime_env: Mapping[str, Any] = {}
+    runtime_env: Mapping[str, object] = {}
     with contextlib.suppress(ValueError, KeyError, TypeError):  # Set by `ray job submit`.
         runtime_env = dict(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["runtime_env"])
     # A module of the user's own may be named ray. Only the real one has this extension.
@@ -41,6 +40,8 @@ def _hello(address: str | None, may_start: bool) -> Hello:
 
 
 class SidecarProcess:
+    """Starts a sidecar, and exchanges messages with it on a reader thread and a writer thread."""
+
     def __init__(
         self,
         address: str | None,
@@ -64,7 +65,7 @@ class SidecarProcess:
         self._outbox.put(request)
 
     def close(self) -> None:
-        """Send what is queued and let the sidecar say goodbye to the cluster. Kill it if it will not."""
+        """Send what is queued, and let the sidecar leave the cluster. It is killed if it takes too long."""
         connection = self._helper.connection
         connection.deadline = min(connection.deadline, time.monotonic() + _EXIT_S)
         self._outbox.put(None)

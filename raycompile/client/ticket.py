@@ -6,20 +6,22 @@ from dataclasses import dataclass, field
 
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job, Outcome
-from raycompile.jobs.protocol import Priority
+from raycompile.jobs.protocol import Priority, Submit
 from raycompile.jobs.store_spec import StoreSpec
 from raycompile.settings import Settings
 
 
 @dataclass(frozen=True)
 class BuildRequest:
+    """A job to build, where its files go, and the settings that apply."""
+
     job: Job
     destination: Destination
     settings: Settings
     priority: Priority
 
     is_candidate: bool
-    """It is for tuning, so the graph can do without it."""
+    """Whether the job is a tuning candidate, which the graph can do without."""
 
     failures_folder: str
     """Where to save the job if it crashes or hangs."""
@@ -30,9 +32,9 @@ class BuildRequest:
 class Build(Future[float]):
     """Resolves to the seconds that the build took, once its files are in place."""
 
-    def __init__(self, order: BuildRequest) -> None:
+    def __init__(self, request: BuildRequest) -> None:
         super().__init__()
-        self.order = order
+        self.order = request
         self.asked_at = time.monotonic()
 
 
@@ -54,7 +56,7 @@ class BuildInProcessError(Exception):
 
 @dataclass(eq=False)
 class Ticket:
-    """Every build of one job into one folder."""
+    """The state of one job for one destination folder, shared by every Build that asked for it."""
 
     id: int
     order: BuildRequest
@@ -66,25 +68,25 @@ class Ticket:
     is_sent: bool = False
 
     started_at: float | None = None
-    """Set while a worker has it."""
+    """When a cluster worker started the job. None unless one is running it."""
 
     interruptions: int = 0
-    """How often the cluster was lost while a worker had it."""
+    """How often the cluster was lost while a worker was running the job."""
 
     may_be_stored: bool = False
     """The store has been asked, and has not answered."""
 
     refusal: str | None = None
-    """Why it is not for the cluster at all."""
+    """Why the job cannot be sent to the cluster, if it cannot."""
 
     failures: list[Outcome] = field(default_factory=list)
-    """After the first, only the last try is left: here, with real torch."""
+    """The failed tries. After a failure, one try remains: on this machine, with the real torch."""
 
     local_reason: str | None = None
-    """Set while a local builder has it."""
+    """The fallback reason, while a local builder is running the job."""
 
     locked_out_at: float | None = None
-    """When it first found another process building the same files."""
+    """When the client first found another process holding the lock on the job's files."""
 
     @property
     def is_started(self) -> bool:
@@ -94,6 +96,12 @@ class Ticket:
     def name(self) -> tuple[str, str]:
         return ticket_name(self.order)
 
+    def as_submit(self) -> Submit:
+        """The message that sends this job to the cluster."""
+        request, settings = self.order, self.order.settings
+        limits = settings.compile_timeout_s, settings.max_workers, request.store
+        return Submit(self.id, request.job, request.destination, request.priority, *limits)
 
-def ticket_name(order: BuildRequest) -> tuple[str, str]:
-    return order.job.key, order.destination.folder
+
+def ticket_name(request: BuildRequest) -> tuple[str, str]:
+    return request.job.key, request.destination.folder

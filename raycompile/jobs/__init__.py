@@ -1,1 +1,1 @@
-"""What is asked and answered: plain data, keys and fingerprints."""
+"""The plain data that processes exchange: jobs, messages, keys and toolchain fingerprints."""

@@ -17,10 +17,12 @@ class ArchiveError(Exception):
 
 @dataclass(frozen=True)
 class Destination:
+    """Where a job's files are installed on the machine that asked for it."""
+
     folder: str
 
     names: tuple[tuple[str, str], ...] = ()
-    """The files to take, and what to call them here. A reader tells by the last that the build is there."""
+    """Pairs of a name in the archive and a local name. The last file marks the build as complete."""
 
     triton_index: str | None = None
     """If set, the folder is one entry of Triton's cache. It gets all the files, and this index of them."""

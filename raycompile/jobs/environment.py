@@ -47,11 +47,12 @@ def affects(kind: str, variable: str) -> bool:
 
 
 def travelling(kind: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that are sent with a job of this kind."""
     return {name: environ[name] for name in environ if affects(kind, name)}
 
 
 def staying(kind: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """The rest, less Triton's cache set-up: a worker keeps nothing."""
+    """The variables that a worker keeps from its own machine, less Triton's cache settings."""
     return {
         name: value
         for name, value in environ.items()

@@ -36,7 +36,7 @@ def content_fact(path: str) -> str:
 
 
 def probe(name: str, places: Places) -> str:
-    """This machine's answer. The slow ones are remembered until ``forget``."""
+    """This machine's value for the named fact. Slow probes are cached until ``forget``."""
     if name.startswith("content of "):
         return _content(places.expand(name.removeprefix("content of ")))
     if name.startswith("path "):
@@ -79,7 +79,7 @@ def probe(name: str, places: Places) -> str:
 
 
 def forget() -> None:
-    for remembered in (_content, _version, _torch_build, _compiler_build, _nvcc_build, _ask):
+    for remembered in (_content, _version, _torch_build, _compiler_build, _nvcc_build, _output_of):
         remembered.cache_clear()
 
 
@@ -95,7 +95,7 @@ def _content(path: str, suffixes: tuple[str, ...] = ("",)) -> str:
 
 @functools.cache
 def _version(package: str, file: str) -> str:
-    """Read, not imported: importing torch takes seconds and hundreds of megabytes."""
+    """A package's version, read from its file: importing torch takes seconds and hundreds of megabytes."""
     path = Path(package, file)
     text = path.read_text() if package and os.access(path, os.R_OK) else ""
     match = re.search(r"""^__version__ = ["'](.+?)["']""", text, re.MULTILINE)
@@ -114,7 +114,7 @@ def _contents(paths: Iterable[Path | str]) -> str:
 
 
 @functools.cache
-def _ask(compiler: str, *arguments: str) -> str:
+def _output_of(compiler: str, *arguments: str) -> str:
     """What the compiler prints. Nothing, if this machine cannot run it."""
     try:
         done = subprocess.run(
@@ -133,34 +133,34 @@ def _ask(compiler: str, *arguments: str) -> str:
 
 
 def _compiler_version(compiler: str) -> str:
-    if not (lines := _ask(compiler, "-v").splitlines()):
+    if not (lines := _output_of(compiler, "-v").splitlines()):
         return _MISSING
     return ", ".join(line.strip() for line in lines if re.match(r"Target: |[\w ]*(gcc|clang) version", line))
 
 
 @functools.cache
 def _compiler_build(compiler: str) -> str:
-    """The program that is called, which may be a wrapper, and those that it says it would run."""
-    steps = _ask(compiler, "-###", "-c", "-x", "c++", os.devnull).splitlines()
+    """A digest of the compiler, which may be a wrapper, and of the programs that it would run."""
+    steps = _output_of(compiler, "-###", "-c", "-x", "c++", os.devnull).splitlines()
     programs = [shlex.split(step)[0] for step in steps if re.match(r' ["/\w]', step)]
     return _contents([compiler, *(shutil.which(program) or "" for program in programs)])
 
 
 def _standard_headers(compiler: str) -> str:
-    """The system's include folders also hold what no kernel uses, and that differs between equal nodes."""
-    text = _ask(compiler, "-E", "-P", *_STANDARD_HEADERS, "-x", "c++", os.devnull)
+    """A digest of the preprocessed headers. Whole include folders differ even between equivalent nodes."""
+    text = _output_of(compiler, "-E", "-P", *_STANDARD_HEADERS, "-x", "c++", os.devnull)
     return digests.short(text) if text else _MISSING
 
 
 def _nvcc_version(nvcc: str) -> str:
-    match = re.search(r"release .*", _ask(nvcc, "--version"))
+    match = re.search(r"release .*", _output_of(nvcc, "--version"))
     return match[0] if match else _MISSING
 
 
 @functools.cache
 def _nvcc_build(nvcc: str) -> str:
-    """nvcc itself may be a link or a wrapper, so it is asked where its toolkit is."""
-    top = re.search(r"(?m)^#\$ TOP=(.*)", _ask(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))
+    """A digest of nvcc and its toolkit. nvcc may be a link or a wrapper, so it is asked for the folder."""
+    top = re.search(r"(?m)^#\$ TOP=(.*)", _output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull))
     parts = ("bin/ptxas", "nvvm/bin/cicc", "nvvm/libdevice", "include/crt") if top else ()
     return _contents([nvcc, *(Path(top[1], part) for part in parts if top)])
 
@@ -168,7 +168,7 @@ def _nvcc_build(nvcc: str) -> str:
 @functools.cache
 def native_flags(compiler: str) -> tuple[str, ...]:
     """What ``-march=native`` means to this compiler on this CPU, in the compiler's internal flags."""
-    lines = _ask(compiler, "-march=native", "-###", "-E", "-x", "c++", os.devnull).splitlines()
+    lines = _output_of(compiler, "-march=native", "-###", "-E", "-x", "c++", os.devnull).splitlines()
     words = [word for line in lines if "cc1" in line and line.startswith(" ") for word in shlex.split(line)]
     flags: list[str] = []
     for word, following in itertools.pairwise([*words, ""]):
@@ -180,7 +180,7 @@ def native_flags(compiler: str) -> tuple[str, ...]:
 
 
 def _names_and_sizes(path: str) -> str:
-    """Only jobs that were saved by the first release ask this. It is too weak for a key."""
+    """The ``path`` fact, which only older saved jobs use. It is too weak for a key."""
     if os.path.isfile(path):
         return f"a file of {os.path.getsize(path)} bytes"
     if not os.path.isdir(path):

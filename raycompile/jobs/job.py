@@ -72,6 +72,8 @@ class CppBatch:
 
 @dataclass(frozen=True)
 class Job:
+    """One unit of work for a worker: a build or a timing."""
+
     key: str
     """Equal keys give interchangeable results."""
 
@@ -80,7 +82,7 @@ class Job:
     build: TritonBuild | CppBuild | CppBatch | Trial
 
     batch: str = ""
-    """Jobs that have the same can be built in one run of the compiler."""
+    """Jobs with the same non-empty value can be built in one run of the compiler."""
 
     @property
     def size(self) -> int:
@@ -88,8 +90,10 @@ class Job:
 
 
 class Verdict(enum.Enum):
+    """How a job ended."""
+
     BUILT = "built"
-    """Or timed."""
+    """The job succeeded: a build made its files, or a trial was timed."""
 
     REJECTED = "rejected"
     """The compiler found fault with the kernel."""
@@ -109,6 +113,8 @@ class Verdict(enum.Enum):
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one try at a job, apart from its files."""
+
     verdict: Verdict
     host: str
     seconds: float = 0.0
@@ -133,7 +139,7 @@ class Outcome:
 
 
 class RejectedError(Exception):
-    """Raised on a worker when the compiler finds fault with a kernel. The text is what stock would show."""
+    """Raised on a worker when the compiler rejects a kernel. The text is what Inductor would show."""
 
     def __init__(self, message: str, error_type: str) -> None:
         super().__init__(message)

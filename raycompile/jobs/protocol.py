@@ -14,6 +14,8 @@ WARM_WORKERS = 8
 
 
 class Priority(enum.IntEnum):
+    """The order in which jobs are built, lowest first."""
+
     AWAITED = 0
 
     SLOW = 1
@@ -53,11 +55,13 @@ class StartWorkers:
     workers: int
 
     header: Job | None = None
-    """Precompiles the header that they will need. Each node with a worker does it."""
+    """A job that precompiles the header for the coming jobs. It runs on each node with a worker."""
 
 
 @dataclass(frozen=True)
 class Submit:
+    """Asks for one job to be built."""
+
     ticket: int
     job: Job
     destination: Destination
@@ -69,6 +73,8 @@ class Submit:
 
 @dataclass(frozen=True)
 class Promote:
+    """Raises the priority of a submitted job."""
+
     ticket: int
     priority: Priority
 
@@ -82,7 +88,7 @@ class Cancel:
 class CounterUpdate:
     """What was added to the client's counters."""
 
-    news: dict[str, int]
+    increments: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,7 @@ Request = StartWorkers | Submit | Promote | Cancel | CounterUpdate | Call
 
 @dataclass(frozen=True)
 class Status:
-    """Comes at least once a second, so it also shows that the cluster is alive."""
+    """The cluster's state for one client. It comes at least once a second, and so is a heartbeat too."""
 
     workers: dict[Toolchain, int] = field(default_factory=dict)
     """How many workers could take a job, by toolchain."""
@@ -122,11 +128,15 @@ class Started:
 
 @dataclass(frozen=True)
 class Requeued:
+    """The job is back in the queue after a failed try."""
+
     ticket: int
 
 
 @dataclass(frozen=True)
 class Finished:
+    """A job has ended, in success or failure."""
+
     ticket: int
     outcome: Outcome
 
@@ -137,21 +147,25 @@ class Finished:
     """From the coordinator, a reference to some archives. The sidecar installs one, and passes on none."""
 
     position: int = 0
-    """Which one."""
+    """The index of this job's archive among those in ``archive``."""
 
     is_late: bool = False
-    """That build had just ended."""
+    """The result is from a build that had ended just before this job was submitted."""
 
     from_store: bool = False
 
 
 @dataclass(frozen=True)
 class NotStored:
+    """The store does not have the job's result, so the job goes on to the coordinator."""
+
     ticket: int
 
 
 @dataclass(frozen=True)
 class StoreTrouble:
+    """The store could not be read or written."""
+
     cause: str
 
 
@@ -162,20 +176,22 @@ class NoClusterFound:
 
 @dataclass(frozen=True)
 class AlarmSet:
-    """From a sidecar to its owner: what has gone wrong, if SIGALRM should end the sidecar from now on."""
+    """From a sidecar to its client: the cause to report if SIGALRM now ends the sidecar."""
 
     cause: str
 
 
 @dataclass(frozen=True)
 class Lost:
-    """A sidecar's last message."""
+    """The connection to the cluster has ended. It is a sidecar's last message."""
 
     cause: str
 
 
 @dataclass(frozen=True)
 class Reply:
+    """The answer to the Call with the same number."""
+
     number: int
     answer: object = None
     error: str = ""

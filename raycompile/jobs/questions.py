@@ -16,7 +16,7 @@ _Answer_co = TypeVar("_Answer_co", covariant=True)
 
 
 class Question(Generic[_Answer_co]):
-    """It travels in a ``Call``, and its answer comes back in a ``Reply``."""
+    """A request, generic in the type of its answer. It is sent in a ``Call``, and gets a ``Reply``."""
 
 
 # For the commands. ``raycompile status --json`` prints these dictionaries as they are.
@@ -54,7 +54,7 @@ class ClusterDescription(TypedDict):
 
 @dataclass(frozen=True)
 class DescribeCluster(Question[ClusterDescription]):
-    pass
+    """Asks for the cluster's nodes, actors, queue and clients."""
 
 
 @dataclass(frozen=True)
@@ -133,13 +133,15 @@ class Reclaim(Question[None]):
 
 @dataclass(frozen=True)
 class Fetch(Question[bytes | None]):
+    """Reads one entry from the store. Answered with None on a miss."""
+
     store: StoreSpec
     name: Name
 
 
 @dataclass(frozen=True)
 class Prefetch(Question[None]):
-    """These will be fetched one at a time, and are better read together."""
+    """Reads several entries at once, so that a later Fetch of each is fast."""
 
     store: StoreSpec
     names: tuple[Name, ...]
@@ -147,6 +149,8 @@ class Prefetch(Question[None]):
 
 @dataclass(frozen=True)
 class Put(Question[None]):
+    """Writes one entry to the store, in the background."""
+
     store: StoreSpec
     name: Name
     value: bytes
@@ -154,7 +158,7 @@ class Put(Question[None]):
 
 
 class StoreDescription(TypedDict, total=False):
-    """It has either an error, or the other two."""
+    """Has either ``error``, or ``location`` and ``kinds``."""
 
     location: str
 
@@ -166,6 +170,8 @@ class StoreDescription(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class StoreInfo(Question[StoreDescription]):
+    """Asks where the store is and how much it holds."""
+
     store: StoreSpec
 
     with_a_write: bool

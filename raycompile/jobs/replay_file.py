@@ -11,7 +11,7 @@ _MAGIC = b"raycompile job "
 
 
 class NotAJobError(Exception):
-    pass
+    """The file is not a saved job that this release can load."""
 
 
 def save(job: Job, parent: Path) -> tuple[Path, Path]:

@@ -11,6 +11,8 @@ KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
 
 
 class Name(NamedTuple):
+    """The name of one entry in the store."""
+
     kind: str
 
     key: str
@@ -19,6 +21,8 @@ class Name(NamedTuple):
 
 @dataclass(frozen=True)
 class StoreSpec:
+    """Which store to use, and how."""
+
     location: str
     """A URL, or a folder on the head node. Empty for the default folder."""
 

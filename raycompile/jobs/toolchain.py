@@ -21,6 +21,8 @@ class MismatchError(Exception):
 
 @dataclass(frozen=True)
 class Toolchain:
+    """A fingerprint of the compilers, libraries and environment that a job must be built with."""
+
     kind: ToolchainKind
 
     facts: tuple[tuple[str, str], ...]
@@ -30,7 +32,7 @@ class Toolchain:
     """The asker's environment variables that affect a build."""
 
     asker: Places
-    """Where the asker has all this. A worker that lacks its own copy looks there too."""
+    """The toolchain's paths on the machine that asked. A worker without its own copy looks there too."""
 
     memory: int = 0
     """The bytes that a worker reserves from Ray for such builds."""
@@ -39,7 +41,7 @@ class Toolchain:
     def describe(
         kind: ToolchainKind, names: Iterable[str], env: Mapping[str, str], places: Places
     ) -> "Toolchain":
-        """``names`` are those of the facts that matter, beside the machine's architecture."""
+        """This machine's toolchain, with the facts in ``names`` and the machine's architecture."""
         answers = tuple((name, facts.probe(name, places)) for name in (facts.ARCHITECTURE, *names))
         return Toolchain(kind, answers, tuple(sorted(env.items())), places)
 

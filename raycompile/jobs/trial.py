@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Gpu:
+    """The GPU of the process that asks for timings."""
+
     model: str
 
     name: str
@@ -13,6 +15,8 @@ class Gpu:
 
 
 class Method(enum.Enum):
+    """What a trial does."""
+
     INIT_GPU = enum.auto()
     """Time nothing, but have a CUDA context ready."""
 
@@ -26,11 +30,13 @@ class Method(enum.Enum):
     """A kernel in one config, on the inputs of its ``get_args``."""
 
     FUSION = enum.auto()
-    """The same, the way that the scheduler times a fusion."""
+    """A kernel in one config, timed the way that Inductor's scheduler times a fusion."""
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One task for a tuning actor, usually to time a candidate."""
+
     method: Method
 
     source: str = ""
@@ -57,6 +63,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Timing:
+    """The result of a trial."""
+
     ms: float
 
     was_disturbed: bool = False

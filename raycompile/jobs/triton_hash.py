@@ -2,10 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any
 
 
-def triton_hash(source: Any, target: Any, options: Mapping[str, Any]) -> str:
+def triton_hash(source: object, target: object, options: Mapping[str, object]) -> str:
     """The hash under which ``triton.compile(source, target, options)`` looks in its cache."""
     from triton.compiler import compiler
 

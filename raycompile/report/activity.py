@@ -5,13 +5,15 @@ import math
 import threading
 import time
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TypeVar
 
-from raycompile.report.progress import Progress, has_audience
+from raycompile.report.progress import Progress, has_terminal
 from raycompile.report.write_recording import recorder
 from raycompile.settings import Settings
 
 _SHORTEST_WAIT_S = 0.001
+
+_T = TypeVar("_T")
 
 
 class _Thread(threading.local):
@@ -40,13 +42,13 @@ def step(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def compiling(name: str, settings: Settings) -> Iterator[None]:
-    """A step that shows progress, unless it is part of another."""
+    """A step for one compile. The outermost one turns on recording and shows progress."""
     if _thread.steps:
         with step(name):
             yield
         return
     recorder.use(settings.record)
-    progress, verb = Progress(name, settings.progress and has_audience()), "gave up on"
+    progress, verb = Progress(name, settings.progress and has_terminal()), "gave up on"
     try:
         with step(name):
             yield
@@ -57,7 +59,7 @@ def compiling(name: str, settings: Settings) -> Iterator[None]:
 
 @contextlib.contextmanager
 def waiting(what: str) -> Iterator[None]:
-    """Only the thread that compiles counts. Our own threads wait all the time."""
+    """Record the block as time spent waiting, if this thread is compiling. Other threads do not count."""
     began = time.monotonic()
     try:
         yield
@@ -66,8 +68,8 @@ def waiting(what: str) -> Iterator[None]:
             recorder.add("wait", what, seconds)
 
 
-def each_awaited(what: str, items: Iterator[Any]) -> Iterator[Any]:
-    """The time that it takes to get each item counts as waiting."""
+def each_awaited(what: str, items: Iterator[_T]) -> Iterator[_T]:
+    """Yield the items, and record the time taken to get each as waiting for ``what``."""
     while True:
         with waiting(what):
             if (item := next(items, None)) is None:

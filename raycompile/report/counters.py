@@ -12,7 +12,7 @@ log = logging.getLogger("raycompile")
 SLOWEST = 25
 
 FALLBACK = "fallback:"
-"""In a tally, this comes before a reason."""
+"""The prefix that marks a fallback reason among the names of counters."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,8 @@ class Stats:
 
 
 class Counters:
+    """The thread-safe counts behind ``stats()``."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -75,7 +77,7 @@ class Counters:
         self._published: Counter[str] = Counter()
 
         self.workers = 0
-        """How many the cluster last said that it has for this process."""
+        """How many workers the cluster last reported for this process."""
 
     def add(self, counter: str, count: int = 1) -> None:
         with self._lock:
@@ -100,15 +102,16 @@ class Counters:
             self._warned.add(topic)
         log.log(level, "raycompile: %s", message)
 
-    def tally(self) -> Counter[str]:
+    def totals(self) -> Counter[str]:
+        """Every counter, and each fallback reason with the prefix FALLBACK."""
         with self._lock:
             return self._counts + Counter(
                 {FALLBACK + reason: count for reason, count in self._reasons.items()}
             )
 
-    def news(self) -> Counter[str]:
-        """What was added to the tally since the last call."""
-        before, self._published = self._published, self.tally()
+    def take_increments(self) -> Counter[str]:
+        """What was added to the totals since the last call."""
+        before, self._published = self._published, self.totals()
         return self._published - before
 
     def snapshot(self) -> Stats:

@@ -13,20 +13,22 @@ from raycompile.system.processes import start_thread
 
 log = logging.getLogger("raycompile")
 
-_MOMENT_S = 1.0
+_SHOW_AFTER_S = 1.0
 _REDRAW_S = 0.25
 
 
-def has_audience() -> bool:
-    with contextlib.suppress(AttributeError, ValueError):  # There is none, or it is closed.
+def has_terminal() -> bool:
+    with contextlib.suppress(AttributeError, ValueError):  # sys.stderr is None, or closed.
         return sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and machine.rank() == 0
     return False
 
 
 class Progress:
+    """Shows the counts of one compile, once it has run for a second."""
+
     def __init__(self, name: str, is_shown: bool) -> None:
         self._name = "".join(letter if letter.isprintable() else "?" for letter in name)
-        self._began, self._before = time.monotonic(), counters.tally()
+        self._began, self._before = time.monotonic(), counters.totals()
         self._is_over = threading.Event()
         self._thread: threading.Thread | None = None
         if is_shown:
@@ -35,7 +37,7 @@ class Progress:
 
     def close(self, verb: str) -> None:
         self._is_over.set()
-        if (seconds := time.monotonic() - self._began) < _MOMENT_S:
+        if (seconds := time.monotonic() - self._began) < _SHOW_AFTER_S:
             return
         summary = f"raycompile: {verb} {self._name} in {seconds:.1f} s: {self._counts()}"
         if self._thread is None:
@@ -48,9 +50,9 @@ class Progress:
             tqdm.write(summary, sys.stderr)
 
     def _show(self) -> None:
-        if self._is_over.wait(_MOMENT_S):
+        if self._is_over.wait(_SHOW_AFTER_S):
             return
-        from tqdm import tqdm  # It takes its turn with the bars of a training loop.
+        from tqdm import tqdm  # tqdm shares the terminal properly with a training loop's own bars.
 
         with (
             contextlib.suppress(OSError, ValueError),
@@ -63,7 +65,7 @@ class Progress:
                 self._is_over.wait(_REDRAW_S)
 
     def _counts(self) -> str:
-        new = counters.tally() - self._before
+        new = counters.totals() - self._before
         built, timed = new["compiled_remote"], new["benchmarked_remote"] + new["benchmarked_local"]
         text = f"{built} built, {new['cache_hits'] + new['deduplicated']} cached, {timed} timed"
         if new["graph_cache_hits"]:

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from raycompile.errors import RaycompileError
 from raycompile.report.counters import FALLBACK, SLOWEST, Stats
@@ -18,11 +18,71 @@ _COUNTERS = [name for name, value in vars(Stats()).items() if isinstance(value, 
 
 
 class RecordingError(RaycompileError):
-    pass
+    """A recording is missing, damaged or too new."""
+
+
+class Header(TypedDict):
+    """The first line of a recording."""
+
+    format: int
+    raycompile: str
+    torch: str
+    program: str
+    host: str
+    rank: int
+    began: float
+
+
+class _Event(TypedDict, total=False):
+    """Any later line of a recording. Its ``kind`` decides which fields it has: see docs/reports.md."""
+
+    kind: str
+    name: str
+    end: float
+    seconds: float
+    depth: int
+    how: str
+    lane: str
+    batch_size: int
+    winner: str
+    candidates: int
+    ms: float | None
+    is_reordered: bool
+    bytes: dict[str, int]
+    counts: dict[str, int]
+
+
+class SlowBuild(TypedDict):
+    """One of the builds that took longest."""
+
+    name: str
+    seconds: float
+    how: str
+    lane: str
+    batch_size: int
+
+
+class Winner(TypedDict):
+    """The candidate that a tuning decision chose."""
+
+    name: str
+    winner: str
+    candidates: int
+    ms: float | None
+
+
+class MemoryEstimate(TypedDict):
+    """Inductor's estimate of a graph's peak memory, under each order of its nodes that it tried."""
+
+    name: str
+    is_reordered: bool
+    bytes: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Span:
+    """One interval on the timeline."""
+
     name: str
 
     kind: str
@@ -35,18 +95,20 @@ class Span:
 
 @dataclass(frozen=True)
 class Report:
-    about: dict[str, Any]
+    """Everything that ``raycompile report`` shows. ``--json`` prints these fields as they are."""
+
+    about: Header
     seconds: float
 
     compile_seconds: float
-    """Leaves out the time between compiles."""
+    """The time spent compiling. Unlike ``seconds``, it leaves out the time between compiles."""
 
     counts: dict[str, int]
     fallbacks: dict[str, int]
     waits: dict[str, float]
-    slowest: list[dict[str, Any]]
-    winners: list[dict[str, Any]]
-    memory: list[dict[str, Any]]
+    slowest: list[SlowBuild]
+    winners: list[Winner]
+    memory: list[MemoryEstimate]
     lanes: dict[str, list[Span]]
 
 
@@ -63,15 +125,15 @@ def find(path: Path) -> list[Path]:
 
 def read(file: Path) -> Report:
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
-        about = _parse(lines.readline(2**16))
+        about = cast("Header | None", _parse(lines.readline(2**16)))
         if about is None or not isinstance(about.get("format"), int):
             raise RecordingError(f"{file} is not a recording. Their names end in {SUFFIX}.")
         if about["format"] > FORMAT:
             raise RecordingError(f"{file} has format {about['format']}. Upgrade raycompile to read it.")
-        events: defaultdict[str, list[Any]] = defaultdict(list)
+        events: defaultdict[str, list[_Event]] = defaultdict(list)
         for number, line in enumerate(lines, 2):
             if event := _parse(line):
-                events[str(event.get("kind"))].append(event)
+                events[str(event.get("kind"))].append(cast(_Event, event))
             elif line.strip() and line.endswith("\n"):  # A process that was killed leaves half a last line.
                 raise RecordingError(f"Line {number} of {file} is damaged.")
     try:
@@ -80,7 +142,7 @@ def read(file: Path) -> Report:
         raise RecordingError(f"{file} is damaged: {error!r}") from None
 
 
-def _parse(line: str) -> dict[str, Any] | None:
+def _parse(line: str) -> dict[str, object] | None:
     try:
         value = json.loads(line, parse_constant=int)  # Refuses NaN and Infinity.
     except ValueError:
@@ -88,7 +150,7 @@ def _parse(line: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _report(about: dict[str, Any], events: defaultdict[str, list[Any]]) -> Report:
+def _report(about: Header, events: defaultdict[str, list[_Event]]) -> Report:
     counts = events["counts"][-1]["counts"] if events["counts"] else {}
     waits: defaultdict[str, float] = defaultdict(float)
     for event in events["wait"]:
@@ -96,10 +158,15 @@ def _report(about: dict[str, Any], events: defaultdict[str, list[Any]]) -> Repor
     lanes = _lanes(events)
     builds = sorted((it for it in events["build"] if it["seconds"]), key=lambda event: -event["seconds"])
     return Report(
-        about={
-            name: about[name]
-            for name in ("format", "raycompile", "torch", "program", "host", "rank", "began")
-        },
+        about=Header(
+            format=about["format"],
+            raycompile=about["raycompile"],
+            torch=about["torch"],
+            program=about["program"],
+            host=about["host"],
+            rank=about["rank"],
+            began=about["began"],
+        ),
         seconds=max((span.start + span.seconds for spans in lanes.values() for span in spans), default=0.0),
         compile_seconds=sum(event["seconds"] for event in events["step"] if event["depth"] == 0),
         counts={name: int(counts.get(name, 0)) for name in _COUNTERS},
@@ -107,36 +174,48 @@ def _report(about: dict[str, Any], events: defaultdict[str, list[Any]]) -> Repor
             name.removeprefix(FALLBACK): int(counts[name]) for name in counts if name.startswith(FALLBACK)
         },
         waits=dict(sorted(waits.items(), key=lambda pair: -pair[1])),
-        slowest=[_fields(event, "seconds", "how", "lane", "batch_size") for event in builds[:SLOWEST]],
-        # A kernel's last word counts, and the same GEMM in a later layer says nothing new.
-        winners=list(
-            {
-                it["name"]: _fields(it, "winner", "candidates")
-                | {"ms": None if it["ms"] is None else float(it["ms"])}
-                for it in events["winner"]
-            }.values()
-        ),
-        memory=[
-            _fields(event, "is_reordered")
-            | {"bytes": {order: int(event["bytes"][order]) for order in ORDERS if order in event["bytes"]}}
-            for event in events["memory"]
-        ],
+        slowest=[_slow_build(event) for event in builds[:SLOWEST]],
+        # Only the last winner under each name is shown: the same GEMM in a later layer adds nothing.
+        winners=list({event["name"]: _winner(event) for event in events["winner"]}.values()),
+        memory=[_memory_estimate(event) for event in events["memory"]],
         lanes=lanes,
     )
 
 
-def _fields(event: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: event[name] for name in ("name", *names)}
+def _slow_build(event: _Event) -> SlowBuild:
+    return SlowBuild(
+        name=event["name"],
+        seconds=event["seconds"],
+        how=event["how"],
+        lane=event["lane"],
+        batch_size=event["batch_size"],
+    )
 
 
-def _span(event: dict[str, Any], kind: str, depth: int = 0) -> Span:
-    start = max(
-        0.0, event["end"] - event["seconds"]
-    )  # A job that was joined may be older than the recording.
+def _winner(event: _Event) -> Winner:
+    return Winner(
+        name=event["name"],
+        winner=event["winner"],
+        candidates=event["candidates"],
+        ms=None if event["ms"] is None else float(event["ms"]),
+    )
+
+
+def _memory_estimate(event: _Event) -> MemoryEstimate:
+    return MemoryEstimate(
+        name=event["name"],
+        is_reordered=event["is_reordered"],
+        bytes={order: int(event["bytes"][order]) for order in ORDERS if order in event["bytes"]},
+    )
+
+
+def _span(event: _Event, kind: str, depth: int = 0) -> Span:
+    # A job that was joined may have started before the recording did.
+    start = max(0.0, event["end"] - event["seconds"])
     return Span(str(event["name"]), kind, start, event["end"] - start, depth)
 
 
-def _lanes(events: defaultdict[str, list[Any]]) -> dict[str, list[Span]]:
+def _lanes(events: defaultdict[str, list[_Event]]) -> dict[str, list[Span]]:
     steps = [_span(event, "step", int(event["depth"])) for event in events["step"]]
     below = max((span.depth + 1 for span in steps), default=0)
     driver = steps + [_span(event, "wait", below) for event in events["wait"]]
@@ -152,7 +231,7 @@ def _lanes(events: defaultdict[str, list[Any]]) -> dict[str, list[Span]]:
 
 
 def _one_after_another(spans: list[Span]) -> list[Span]:
-    """A span ends when the driver heard of it, and news of several may come together."""
+    """Move spans earlier until none overlap: several results may have reached the driver together."""
     placed, latest = [], math.inf
     for span in sorted(spans, key=lambda span: -(span.start + span.seconds)):
         end = min(latest, span.start + span.seconds)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from raycompile.report.read_recording import ORDERS, Report
+from raycompile.report.read_recording import ORDERS, MemoryEstimate, Report
 
 _COUNTS = {
     "compiled_remote": "Built by actors",
@@ -25,7 +25,7 @@ class Table(NamedTuple):
     title: str
 
     columns: tuple[str, ...]
-    """One that starts with ``#`` holds numbers."""
+    """The headings. A column whose heading starts with ``#`` holds numbers."""
 
     rows: Sequence[tuple[str, ...]]
 
@@ -47,6 +47,11 @@ def _how(how: str, batch_size: int) -> str:
     return how if batch_size == 1 else f"{how}, the mean of a run of {batch_size}"
 
 
+def _order_used(estimate: MemoryEstimate) -> str:
+    peaks = estimate["bytes"]
+    return min(peaks, key=peaks.__getitem__) if estimate["is_reordered"] else "original (reordering is off)"
+
+
 def tables(report: Report) -> list[Table]:
     slowest = [
         (it["name"], f"{it['seconds']:.2f}", _how(it["how"], it["batch_size"]), it["lane"])
@@ -60,7 +65,7 @@ def tables(report: Report) -> list[Table]:
         (
             it["name"],
             *(f"{it['bytes'][order] / 2**20:,.2f}" if order in it["bytes"] else "" for order in ORDERS),
-            min(it["bytes"], key=it["bytes"].get) if it["is_reordered"] else "original (reordering is off)",
+            _order_used(it),
         )
         for it in report.memory
     ]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jinja2
 from rich.console import Console
@@ -24,7 +23,7 @@ def show(report: Report, console: Console) -> None:
 
 
 def _bar(spans: list[Span], seconds: float, cells: int) -> str:
-    """Each cell shows what goes on at its middle."""
+    """One lane of the timeline as text. Each character shows what goes on at the middle of its interval."""
     bar, per_second = [" "] * cells, cells / (seconds or 1)
     for span in sorted(spans, key=lambda span: span.depth):
         for cell in range(round(span.start * per_second), round((span.start + span.seconds) * per_second)):
@@ -46,12 +45,12 @@ def _ticks(seconds: float) -> list[float]:
     return [round(step * index, 6) for index in range(math.ceil(0.96 * seconds / step))]
 
 
-def trace(report: Report) -> dict[str, Any]:
-    """In the Trace Event Format."""
+def trace(report: Report) -> dict[str, object]:
+    """The report's timeline in the Trace Event Format."""
     return {"traceEvents": list(_trace_events(report)), "displayTimeUnit": "ms"}
 
 
-def _trace_events(report: Report) -> Iterator[dict[str, Any]]:
+def _trace_events(report: Report) -> Iterator[dict[str, object]]:
     yield {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": heading(report)[0]}}
     for number, (lane, spans) in enumerate(report.lanes.items(), 1):
         where = {"pid": 1, "tid": number}

@@ -19,7 +19,7 @@ SUFFIX = ".raycompile.jsonl"
 
 
 class Recorder:
-    """Safe from any thread. Events wait in memory, since a write would cost the busy driver a turn."""
+    """Collects events from any thread. They stay in memory until ``flush``, to keep the driver fast."""
 
     def __init__(self) -> None:
         self.reset()
@@ -44,7 +44,7 @@ class Recorder:
         self.flush()
         with self._lock:
             host, name = socket.gethostname(), time.strftime("%Y%m%d-%H%M%S")
-            self._folder, self._began, self._counts_before = folder, time.monotonic(), counters.tally()
+            self._folder, self._began, self._counts_before = folder, time.monotonic(), counters.totals()
             self._file = Path(folder, f"{name}-{host}-{os.getpid()}-{os.urandom(2).hex()}{SUFFIX}")
             heading = {
                 "format": FORMAT,
@@ -58,7 +58,7 @@ class Recorder:
             self._events, self._has_failed = [heading] if folder else [], False
 
     def add(self, kind: str, name: str, seconds: float = 0.0, **details: object) -> None:
-        """Something that has just ended."""
+        """Record an event that has just ended, and that took ``seconds``."""
         if self._folder:
             end = round(time.monotonic() - self._began, 6)
             with self._lock:
@@ -69,7 +69,7 @@ class Recorder:
             events, self._events = self._events, []
             if not events or self._has_failed:  # Lines after a gap would spoil those before it.
                 return
-            events.append({"kind": "counts", "counts": counters.tally() - self._counts_before})
+            events.append({"kind": "counts", "counts": counters.totals() - self._counts_before})
             try:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 with self._file.open("a", encoding="utf-8") as file:

@@ -22,7 +22,7 @@ _BODY_AT = _HEADER.size + hashlib.sha256().digest_size
 
 
 class DamagedError(Exception):
-    pass
+    """An entry fails its checksum or does not decompress."""
 
 
 def _checksum(name: Name, header: bytes, body: bytes) -> bytes:

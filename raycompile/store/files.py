@@ -22,6 +22,8 @@ class File(NamedTuple):
 
 
 class Folder:
+    """A store's files on this machine's file system."""
+
     def __init__(self, root: str) -> None:
         self._root = Path(root)
 
@@ -46,7 +48,7 @@ class Folder:
             raise
 
     def touch(self, path: str) -> bool:
-        """Mark it as used. Returns False where only writing it again would."""
+        """Mark the file as recently used. A Bucket cannot, and returns False to have it written again."""
         with contextlib.suppress(OSError):  # Evicted just now, or on a read-only mount.
             os.utime(self._root / path)
         return True
@@ -64,7 +66,7 @@ class Folder:
 
 
 class Bucket:
-    """Anything that fsspec has a URL for. Who may read it is up to the service."""
+    """A store's files at any URL that fsspec can open. Access control is up to the service."""
 
     def __init__(self, url: str) -> None:
         self._url = url

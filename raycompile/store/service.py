@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class StoreService:
-    """Safe from any thread. It is an actor on the head node, or part of a sidecar."""
+    """Thread-safe reads and writes of stores. It runs as an actor on the head node, or in a sidecar."""
 
     def __init__(self) -> None:
         self._readers = ThreadPoolExecutor(16)

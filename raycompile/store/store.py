@@ -22,11 +22,11 @@ _ENTRIES = f"v{entry.FORMAT}"
 _PATH = re.compile(rf"{_ENTRIES}/({'|'.join(KINDS)})/([0-9a-f]{{2}})/(\2[0-9a-f]{{62}})")
 _REWRITE_AFTER_S = 3600.0
 _ABANDONED_S = 3600.0
-_PRUNES_A_FILLING = 20
+_PRUNES_PER_CAP = 20  # On average, pruning runs once for each 5% of the size cap that is written.
 
 
 class StoreError(RaycompileError):
-    pass
+    """A store or an export cannot be used."""
 
 
 def default_location() -> str:
@@ -58,10 +58,12 @@ def check_format(text: bytes, what: str) -> None:
 
 
 class Store:
+    """Reads, writes and prunes the entries at one location."""
+
     def __init__(self, location: str = "") -> None:
         is_url = "://" in location
         self.location = redact(location) if is_url else os.path.expanduser(location or default_location())
-        """Where it is, for messages. A URL's secrets are hidden."""
+        """The store's location, for messages. A URL's secrets are hidden."""
 
         self._files = Bucket(location) if is_url else Folder(self.location)
         self._is_marked = bool(text := self._files.read("FORMAT"))
@@ -69,7 +71,7 @@ class Store:
             check_format(text, f"The store at {self.location}")
 
     def get(self, name: Name, may_write: bool = True) -> bytes | None:
-        """Damage is a miss. The next ``put`` repairs it."""
+        """The entry's value, or None if it is missing or damaged. The next ``put`` repairs damage."""
         if (data := self._files.read(path := path_of(name))) is None:
             return None
         try:
@@ -92,7 +94,7 @@ class Store:
         if len(value) > entry.MAX_BYTES or len(data := entry.encode(name, value)) > max_bytes:
             return False
         self.write_encoded(name, data)
-        return random.SystemRandom().random() * max_bytes < len(data) * _PRUNES_A_FILLING
+        return random.SystemRandom().random() * max_bytes < len(data) * _PRUNES_PER_CAP
 
     def write_encoded(self, name: Name, data: bytes) -> None:
         if not self._is_marked:
@@ -117,7 +119,7 @@ class Store:
         return {kind: {"entries": len(sizes), "bytes": sum(sizes)} for kind, sizes in files.items()}
 
     def prune(self, max_bytes: int) -> int:
-        """Remove what was used least recently, and what killed writers left. Counts the former."""
+        """Remove the least recently used entries, and abandoned partial files. Returns how many entries."""
         total = removed = 0
         for file in sorted(self._files.walk(_ENTRIES), key=lambda file: -file.used_at):
             if name_at(file.path):

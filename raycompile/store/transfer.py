@@ -16,6 +16,7 @@ _END = "END"
 
 
 def sound_entries(store: Store, damaged: list[Name]) -> Iterator[tuple[Name, bytes]]:
+    """Yield the undamaged entries, still encoded, and add the others' names to ``damaged``."""
     for name, _ in store.entries():
         if (data := store.read_encoded(name)) is not None:
             try:
@@ -47,7 +48,7 @@ def export(store: Store, file: Path, damaged: list[Name]) -> int:
 
 
 def import_into(store: Store, file: Path) -> int:
-    """All of it is checked before anything is written."""
+    """Add an export's entries to the store, after checking the whole file. Returns their number."""
     count = sum(1 for _ in _checked(file))
     for name, data in _checked(file):
         store.write_encoded(name, data)

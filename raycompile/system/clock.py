@@ -6,7 +6,7 @@ _LONGEST_STEP_S = 1.0
 
 
 class AwakeClock:
-    """Seconds in which its owner was running. It must be read at least once a second.
+    """Counts only the seconds in which this process was running. Read it at least once a second.
 
     A process that was suspended, or starved of the interpreter lock, has not read its messages.
     By the wall clock it would then take every peer for dead.

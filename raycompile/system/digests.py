@@ -27,7 +27,7 @@ _BUILD_ID = b"\x03\0\0\0GNU\0"  # The type and the owner of the note, which foll
 
 
 class TooManyFilesError(Exception):
-    pass
+    """A folder has too many files to digest."""
 
 
 def of_file(path: str) -> str:
@@ -57,7 +57,7 @@ def _build_id(file: BinaryIO, start: bytes) -> bytes | None:
 
 
 def of_folder(root: str, suffixes: tuple[str, ...] = ("",)) -> str:
-    """Covers the names and contents of the files below ``root`` whose names end in one of ``suffixes``."""
+    """A digest of the names and contents of the files below ``root`` that end in one of ``suffixes``."""
     files = _files_below(root, suffixes)
     if len(files) <= _SMALL_FILES and sum(status.st_size for _, status in files) <= _SMALL_BYTES:
         return _read_all(root, files)
@@ -94,7 +94,7 @@ def _read_all(root: str, files: list[tuple[str, os.stat_result]]) -> str:
 
 
 def _files_below(root: str, suffixes: tuple[str, ...]) -> list[tuple[str, os.stat_result]]:
-    """Follows links, as a compiler does, except back to a folder that it is already in."""
+    """List the files. Symbolic links are followed, as a compiler would, unless they form a loop."""
     files: list[tuple[str, os.stat_result]] = []
 
     def add(folder: str, parents: frozenset[tuple[int, int]]) -> None:

@@ -39,7 +39,7 @@ main = importlib.import_module(module).main
 sys.path[:] = json.loads(later_path)
 main(int(fd))
 """
-# It runs in the background of its shell, and so is nobody's child: an exiting Ray worker kills its children.
+# Guard's script. It runs in the background to be nobody's child: an exiting Ray worker kills its children.
 _GUARD = 'exec 3<&0; (read _ <&3; kill -KILL "-$1"; rm -rf -- "$2" || { sleep 1; rm -rf -- "$2"; }) &'
 _TAIL_BYTES = 4000
 _NICENESS = 5
@@ -253,7 +253,7 @@ class Guard:
             raise BlockingIOError(errno.EAGAIN, f"the guard process: {os.strerror(errno.EAGAIN)}")
 
     def trip(self) -> None:
-        """Set it off without waiting. Safe from any thread."""
+        """Start the kill and the removal, without waiting for them. Safe from any thread."""
         self._lifeline.close()
 
     def close(self) -> None:

@@ -18,6 +18,8 @@ _MARK = "raycompile: this library is kernel "
 
 
 class CppHandler(BuildHandler):
+    """Does a worker's C++, CUDA and HIP jobs."""
+
     def build(self, job: Job, folder: Path) -> dict[str, bytes]:
         compiler = Compiler(job.toolchain, self.setup.places, folder, self.lasting_temp)
         if isinstance(job.build, CppBatch):
@@ -28,6 +30,8 @@ class CppHandler(BuildHandler):
 
 @dataclass(frozen=True)
 class Compiler:
+    """Runs the compiler for one job, in ``folder``."""
+
     toolchain: Toolchain
     places: Places
     folder: Path
@@ -80,7 +84,7 @@ class Compiler:
 
 
 def _combined(sources: list[str], source_name: str) -> str:
-    """Each kernel gets a namespace. The module is that of the kernel whose number follows the mark."""
+    """One source with each kernel in a namespace. The number after _MARK selects the kernel to export."""
     # Once the headers have been read, their guards keep them out of the namespaces.
     lines = re.findall(r"(?m)^\s*(#\s*(?:include|define PY_SSIZE_T_CLEAN)\b.*)", sources[0])
     for index, source in enumerate(sources):

@@ -12,6 +12,8 @@ from raycompile.system.processes import describe_exit
 
 
 class ForkServer:
+    """Runs jobs in one forked child at a time."""
+
     def __init__(self, do_in_fork: Callable[[Job], Outcome]) -> None:
         self._do_in_fork = do_in_fork
         self._fork: tuple[BaseProcess, Connection] | None = None

@@ -42,7 +42,7 @@ def precompiled(header: str, command: Sequence[str], toolchain_key: str, temp: P
 
 
 def evict(folder: Path, max_bytes: int) -> None:
-    """Drop the least recently used. A build that loses its own falls back on the plain header beside it."""
+    """Remove the least recently used headers. A build that loses its own uses the plain one beside it."""
     with contextlib.suppress(FileNotFoundError):
         files = [(file.stat(), file) for file in folder.glob("*.gch")]
         total = 0

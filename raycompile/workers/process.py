@@ -17,7 +17,7 @@ from raycompile.workers.handler import Setup, build_environment
 
 _START_TIMEOUT_S = 300.0
 
-# LLVM's heap only grows. This is measured from the end of a builder's first job.
+# LLVM's heap only grows, so a child is replaced once it has grown this much since its first job.
 _MAX_GROWTH_BYTES = 32 * 2**20
 
 
@@ -30,6 +30,8 @@ class BuilderError(Exception):
 
 
 class _Child:
+    """One worker process, and the guard that cleans up after it."""
+
     def __init__(self, toolchain: Toolchain, with_torch: bool) -> None:
         places = toolchain.locate()
         env = build_environment(toolchain, places)
@@ -59,7 +61,7 @@ class _Child:
             raise BuilderError(Verdict.CRASHED, f"{how}\n{tail(self._helper.output)}".strip()) from None
 
     def has_exited(self) -> bool:
-        """An idle child says nothing, so anything to read is its end."""
+        """Whether an idle child has died. It sends nothing, so a readable connection means end of file."""
         return self._helper.connection.poll()
 
     def abort(self) -> None:

@@ -32,6 +32,8 @@ class _Absent:
 
 
 class _Package(ModuleType):
+    """A stub for one of torch's modules."""
+
     def __getattr__(self, attribute: str) -> object:
         name = f"{self.__name__}.{attribute}"
         if attribute.startswith("__") or name in _REAL:
@@ -40,6 +42,8 @@ class _Package(ModuleType):
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An import hook that serves stubs for all of torch but the modules in _REAL."""
+
     def __init__(self, torch_folder: str) -> None:
         self._site = Path(torch_folder).parent
 

@@ -16,6 +16,8 @@ from raycompile.workers.handler import BuildHandler, Setup
 
 
 class TritonHandler(BuildHandler):
+    """Does a worker's Triton jobs."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         from triton.runtime.cache import triton_key

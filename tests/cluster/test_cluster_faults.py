@@ -164,7 +164,7 @@ def test_idle_workers_give_their_cpus_back_and_leave_no_files(tiny_jobs, new_clu
 
 @pytest.mark.slow
 def test_a_guess_that_no_worker_takes_is_dropped(tiny_jobs, new_cluster, monkeypatch):
-    monkeypatch.setattr("raycompile.client.client._KEEP_GUESS_S", 1.0)
+    monkeypatch.setattr("raycompile.client.client._KEEP_SPECULATIVE_S", 1.0)
     tiny_jobs.address = new_cluster(0).address
     guess, needed = (
         tiny_jobs.submit(int(rank), priority=rank) for rank in (Priority.SPECULATIVE, Priority.NEEDED)

@@ -24,7 +24,7 @@ from multiprocessing import Pipe
 from raycompile.cluster import sidecar
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
-from raycompile.jobs.protocol import Ask
+from raycompile.jobs.protocol import Submit
 from raycompile.jobs.protocol import Finished
 from raycompile.jobs.protocol import Requeued
 
@@ -33,7 +33,7 @@ under_test = sidecar.Sidecar(theirs)
 
 def fetch_twice(ticket, files):
     order = tiny_jobs.order(tiny_jobs.job(ticket))
-    under_test._asks[ticket] = Ask(ticket, order.job, order.destination, order.priority, 60, 1)
+    under_test._submits[ticket] = Submit(ticket, order.job, order.destination, order.priority, 60, 1)
     for _ in range(2):
         under_test._install(Finished(ticket, Outcome(Verdict.BUILT, "node"), archive=files))
     (first,), (second,) = client.recv(), client.recv()

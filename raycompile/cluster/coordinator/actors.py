@@ -1,4 +1,4 @@
-"""The actors. Each does its work in a child process, so that no job can harm it."""
+"""The compile and tuning actors. Each works in a child process, so that no job can crash the actor."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ _QUERY_S = 60.0  # nvidia-smi hangs on a GPU that has fallen off the bus.
 
 
 class CompileActor:
-    """One CPU slot, and the builders that use it."""
+    """Holds one of Ray's CPUs, and builds jobs on it."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -62,7 +62,7 @@ class CompileActor:
 
 
 class TuningActor:
-    """One GPU. Without ``gpu``, it is the one that Ray has reserved for this actor."""
+    """Times candidates on one GPU: ``gpu`` if given, or else the one that Ray reserved for this actor."""
 
     def __init__(self, name: str, gpu: str | None) -> None:
         self._name = name

@@ -7,12 +7,12 @@ import os
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import ray
 
 from raycompile.cluster.coordinator import metrics, node_checks
 from raycompile.cluster.coordinator.fleet import Fleet
+from raycompile.cluster.coordinator.ray_types import ActorHandle, NodeInfo
 from raycompile.cluster.coordinator.tasks import spawn
 from raycompile.cluster.coordinator.tuning_fleet import MARK
 from raycompile.cluster.coordinator.tuning_service import TuningService
@@ -46,7 +46,7 @@ _CLIENT_SILENT_S = 15.0
 _UNUSED_S = 600.0
 
 # At Python's default of 700, the collector takes a fifth of a busy coordinator's time.
-_OBJECTS_A_COLLECTION = 50_000
+_GC_THRESHOLD = 50_000
 
 ON_THE_HEAD = {
     "num_cpus": 0,
@@ -59,115 +59,119 @@ WARM_S = 20.0
 
 @dataclass
 class _ClientState:
+    """What the coordinator keeps for one connected client."""
+
     name: str
     pool: str
     node: str
     heard_at: float
     outbox: list[Notice] = field(default_factory=list)
-    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+    has_notices: asyncio.Event = field(default_factory=asyncio.Event)
 
     warm: dict[Toolchain, tuple[int, float]] = field(default_factory=dict)
-    """Each toolchain that it has used: how many workers to keep ready, and until when."""
+    """For each toolchain that the client has used: how many workers to keep ready, and until when."""
 
     header: Job | None = None
     counts: Counter[str] = field(default_factory=Counter)
 
 
 class Coordinator:
+    """Takes requests from sidecars, and connects them to the queue, the fleet and the tuning service."""
+
     def __init__(self) -> None:
         gc.freeze()
-        gc.set_threshold(_OBJECTS_A_COLLECTION)
+        gc.set_threshold(_GC_THRESHOLD)
         self._clock = AwakeClock()
-        self._members: dict[str, _ClientState] = {}
+        self._clients: dict[str, _ClientState] = {}
         self._queue = Queue(self._notify)
         self._fleet = Fleet(self._queue, self._clock, self._wake_all)
         self._tuning = TuningService(self._clock)
-        self._store_service: Any = None
+        self._store_service: ActorHandle = None
         self._recent = RecentResults()
         self._set_nodes(ray.nodes())
-        self._upkeep: asyncio.Future[tuple[None, None]] | None = None
+        self._maintenance: asyncio.Future[tuple[None, None]] | None = None
 
     def __repr__(self) -> str:
         return "raycompile coordinator"
 
-    async def join(self, client: str, hello: Hello, node: str, is_private: bool) -> Any:
-        """Returns the actor that reads and writes stores on this node's disk."""
+    async def join(self, client: str, hello: Hello, node: str, is_private: bool) -> ActorHandle:
+        """Register a client. Returns the StoreService actor, or None on a private instance."""
         if not is_private and self._store_service is None:
             self._store_service = (
                 ray.remote(StoreService).options(**ON_THE_HEAD, max_restarts=-1, max_concurrency=32).remote()
             )
-        if self._upkeep is None:
-            self._upkeep = asyncio.gather(self._keep_up(), self._follow_nodes())
-            self._upkeep.add_done_callback(_exit)
-        self._members[client] = member = _ClientState(hello.name, hello.runtime_env, node, self._clock.now())
-        member.has_news.set()
+        if self._maintenance is None:
+            self._maintenance = asyncio.gather(self._maintain(), self._follow_nodes())
+            self._maintenance.add_done_callback(_exit)
+        self._clients[client] = state = _ClientState(hello.name, hello.runtime_env, node, self._clock.now())
+        state.has_notices.set()
         self._queue.add_client(client, hello.runtime_env)
         return self._store_service
 
     async def leave(self, client: str) -> None:
-        if self._members.pop(client, None):
+        if self._clients.pop(client, None):
             self._queue.drop_client(client)
             self._recent.drop_client(client)
             spawn(self._tuning.drop_client(client))
             used = {
-                Need(member.pool, toolchain) for member in self._members.values() for toolchain in member.warm
+                Need(state.pool, toolchain) for state in self._clients.values() for toolchain in state.warm
             }
             for need in self._queue.unfit.keys() - used:
                 del self._queue.unfit[need]
 
     async def send(self, client: str, requests: list[Request]) -> None:
-        member = self._member(client)
+        state = self._heard_from(client)
         until = (now := self._clock.now()) + WARM_S
         self._tuning.heard_from(client)
         for request in requests:
             match request:
                 case StartWorkers(toolchain, workers, header):
-                    member.header = header or member.header
-                    member.warm[toolchain] = (workers, until)
-                    member.has_news.set()
+                    state.header = header or state.header
+                    state.warm[toolchain] = (workers, until)
+                    state.has_notices.set()
                     self._scale()
                 case Submit():
-                    workers, _ = member.warm.get(request.job.toolchain, (WARM_WORKERS, until))
-                    member.warm[request.job.toolchain] = (min(workers, request.max_workers), until)
-                    if finished := self._recent.on_ask(client, request, now):
+                    workers, _ = state.warm.get(request.job.toolchain, (WARM_WORKERS, until))
+                    state.warm[request.job.toolchain] = (min(workers, request.max_workers), until)
+                    if finished := self._recent.on_submit(client, request, now):
                         self._notify(client, finished)
                     else:
-                        self._queue.ask(client, request)
+                        self._queue.submit(client, request)
                 case Promote(ticket, priority):
                     self._queue.promote(client, ticket, priority)
                 case Cancel(ticket):
                     self._queue.cancel(client, ticket)
                     self._recent.on_cancel(client, ticket)
-                case CounterUpdate(news):
-                    member.counts.update(news)
-                    metrics.count(news)
+                case CounterUpdate(increments):
+                    state.counts.update(increments)
+                    metrics.count(increments)
                 case Call():
-                    spawn(self._reply(client, member, request))
+                    spawn(self._reply(client, state, request))
         self._fleet.dispatch()
 
     async def poll(self, client: str) -> list[Notice]:
-        """The client's news, as soon as there is any, and within a second in any case."""
-        member = self._member(client)
+        """The client's notices and a Status. Returns as soon as there are any, or after a second."""
+        state = self._heard_from(client)
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(member.has_news.wait(), _POLL_S)
-        member.has_news.clear()
-        notices, member.outbox = member.outbox, []
-        return [*notices, self._status(member)]
+            await asyncio.wait_for(state.has_notices.wait(), _POLL_S)
+        state.has_notices.clear()
+        notices, state.outbox = state.outbox, []
+        return [*notices, self._status(state)]
 
-    async def _reply(self, client: str, member: _ClientState, call: Call) -> None:
+    async def _reply(self, client: str, state: _ClientState, call: Call) -> None:
         try:
-            reply = Reply(call.number, await self._answer(client, member, call.question))
-        except Exception as error:  # The client then does without, and says why.
+            reply = Reply(call.number, await self._answer(client, state, call.question))
+        except Exception as error:  # The client goes on without an answer, and reports the error.
             reply = Reply(call.number, error=f"{type(error).__name__}: {error}")
-        if client in self._members:
+        if client in self._clients:
             self._notify(client, reply)
 
-    async def _answer(self, client: str, member: _ClientState, question: Question[object]) -> object:
+    async def _answer(self, client: str, state: _ClientState, question: Question[object]) -> object:
         if isinstance(question, DescribeCluster):
             return self._describe_cluster(client)
         if isinstance(question, CheckNodes):
-            return await node_checks.inspect(self._nodes, member.pool, question)
-        return await self._tuning.answer(client, member.pool, member.node, question)
+            return await node_checks.check(self._nodes, state.pool, question)
+        return await self._tuning.answer(client, state.pool, state.node, question)
 
     def _describe_cluster(self, asker: str) -> dict[str, object]:
         resources = {"cpus": "CPU", "gpus": "GPU", "tuning_gpus": MARK}
@@ -185,67 +189,68 @@ class Coordinator:
             "queue": self._queue.sizes(),
             "clients": [
                 {
-                    "name": member.name,
+                    "name": state.name,
                     "open_jobs": self._queue.open_jobs(client),
-                    "counts": dict(member.counts),
+                    "counts": dict(state.counts),
                 }
-                for client, member in self._members.items()
+                for client, state in self._clients.items()
                 if client != asker
             ],
         }
 
-    def _set_nodes(self, nodes: list[dict[str, Any]]) -> None:
+    def _set_nodes(self, nodes: list[NodeInfo]) -> None:
         self._nodes = nodes
         self._fleet.set_nodes(nodes)
         self._tuning.tuners.set_nodes(nodes)
 
-    def _member(self, client: str) -> _ClientState:
-        if client not in self._members:
+    def _heard_from(self, client: str) -> _ClientState:
+        """Note that the client is alive, and return its state."""
+        if client not in self._clients:
             raise LookupError("the coordinator had given this client up for dead")
-        member = self._members[client]
-        member.heard_at = self._clock.now()
-        return member
+        state = self._clients[client]
+        state.heard_at = self._clock.now()
+        return state
 
-    def _status(self, member: _ClientState) -> Status:
-        needs = [Need(member.pool, toolchain) for toolchain in member.warm]
+    def _status(self, state: _ClientState) -> Status:
+        needs = [Need(state.pool, toolchain) for toolchain in state.warm]
         return Status(
             workers={need.toolchain: self._queue.workers_for(need) for need in needs},
-            workers_here=self._queue.workers_on(member.node),
+            workers_here=self._queue.workers_on(state.node),
             unfit={need.toolchain: why for need in needs if (why := self._fleet.unfit_everywhere(need))},
-            trouble=self._fleet.trouble(member.pool),
+            trouble=self._fleet.trouble(state.pool),
         )
 
     def _notify(self, client: str, notice: Notice) -> None:
         if isinstance(notice, Finished):
             self._recent.on_finished(client, notice, self._clock.now())
-        self._members[client].outbox.append(notice)
-        self._members[client].has_news.set()
+        self._clients[client].outbox.append(notice)
+        self._clients[client].has_notices.set()
 
     def _wake_all(self) -> None:
-        for member in self._members.values():
-            member.has_news.set()
+        for state in self._clients.values():
+            state.has_notices.set()
 
     def _scale(self) -> None:
         now = self._clock.now()
         warm: Counter[Need] = Counter()
         headers: dict[tuple[Need, str], Job] = {}
-        for member in self._members.values():
-            for toolchain, (count, until) in member.warm.items():
+        for state in self._clients.values():
+            for toolchain, (count, until) in state.warm.items():
                 if now < until:
-                    need = Need(member.pool, toolchain)
+                    need = Need(state.pool, toolchain)
                     warm[need] = max(warm[need], count)
-                    if member.header is not None and member.header.toolchain == toolchain:
-                        headers[need, member.header.key] = member.header
+                    if state.header is not None and state.header.toolchain == toolchain:
+                        headers[need, state.header.key] = state.header
         self._fleet.scale(warm)
         for (need, _), header in headers.items():
             self._fleet.precompile(need, header)
 
-    async def _keep_up(self) -> None:
+    async def _maintain(self) -> None:
         used_at = self._clock.now()
         while (now := self._clock.now()) - used_at < _UNUSED_S:
-            for client, member in list(self._members.items()):
+            for client, state in list(self._clients.items()):
                 used_at = now
-                if now - member.heard_at > _CLIENT_SILENT_S:
+                if now - state.heard_at > _CLIENT_SILENT_S:
                     await self.leave(client)
             self._fleet.watch()
             self._recent.expire(now)
@@ -260,14 +265,14 @@ class Coordinator:
             await asyncio.sleep(_NODES_EVERY_S)
             self._set_nodes(await asyncio.to_thread(ray.nodes))
             metrics.gauge(
-                clients=len(self._members),
+                clients=len(self._clients),
                 actors=len(self._fleet),
-                **{f"jobs_{state}": count for state, count in self._queue.sizes().items()},
+                **{f"jobs_{name}": count for name, count in self._queue.sizes().items()},
             )
 
 
-def _exit(upkeep: "asyncio.Future[tuple[None, None]]") -> None:
-    """A coordinator without upkeep would look alive and do nothing. Clients replace a dead one."""
-    if error := upkeep.exception():
+def _exit(maintenance: "asyncio.Future[tuple[None, None]]") -> None:
+    """Exit when maintenance stops, or the coordinator would look alive and do nothing. Clients replace it."""
+    if error := maintenance.exception():
         traceback.print_exception(error)
     os._exit(1)

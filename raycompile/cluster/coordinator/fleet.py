@@ -6,12 +6,12 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
 
 from raycompile.cluster.coordinator.actors import CompileActor
+from raycompile.cluster.coordinator.ray_types import ActorHandle, NodeInfo
 from raycompile.cluster.coordinator.tasks import spawn
 from raycompile.cluster.scheduling.queue import Assignment, Need, Pool, Queue
 from raycompile.jobs.job import Job, Outcome, Verdict
@@ -33,23 +33,27 @@ _RemoteActor = ray.remote(CompileActor)
 
 @dataclass(eq=False)
 class _Worker:
+    """The fleet's record of one compile actor."""
+
     id: int
     name: str
-    actor: Any
+    actor: ActorHandle
     pool: Pool
     excluded_nodes: frozenset[str]
     used_at: float
     heard_at: float
     node: str | None = None
-    """None until the actor is ready."""
+    """The id of the actor's node. None until the actor is ready."""
 
     pinged_at: float | None = None
 
     headers: set[str] = field(default_factory=set)
-    """Those that it was told to precompile for its node."""
+    """The keys of the header jobs that this actor was told to precompile for its node."""
 
 
 class Fleet:
+    """Scales the compile actors to the queue, and runs the queue's assignments on them."""
+
     def __init__(self, queue: Queue, clock: AwakeClock, on_change: Callable[[], None]) -> None:
         self._queue = queue
         self._clock = clock
@@ -63,7 +67,7 @@ class Fleet:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def set_nodes(self, nodes: list[dict[str, Any]]) -> None:
+    def set_nodes(self, nodes: list[NodeInfo]) -> None:
         self._hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
         self._cpus = {node: count for node, count in cpus.items() if count}
@@ -76,6 +80,7 @@ class Fleet:
         return None
 
     def trouble(self, runtime_env: str) -> str:
+        """Why the last actor with this ``runtime_env`` failed to start, or an empty string."""
         return next(
             (why for pool, (_, why) in self._failed_starts.items() if pool.runtime_env == runtime_env), ""
         )
@@ -96,11 +101,13 @@ class Fleet:
         return "building" if self._queue.is_busy(worker.id) else "idle"
 
     def precompile(self, need: Need, header: Job) -> None:
-        """Have it done once on each node that has a worker for ``need``."""
+        """Precompile ``header`` once on each node that has a worker for ``need``."""
         workers = [worker for worker in self._workers.values() if worker.pool == need.pool]
-        spared = {None, *self._queue.unfit.get(need, ())}
-        spared |= {worker.node for worker in workers if header.key in worker.headers}
-        for worker in {worker.node: worker for worker in workers if worker.node not in spared}.values():
+        skipped_nodes = {None, *self._queue.unfit.get(need, ())}
+        skipped_nodes |= {worker.node for worker in workers if header.key in worker.headers}
+        for worker in {
+            worker.node: worker for worker in workers if worker.node not in skipped_nodes
+        }.values():
             worker.headers.add(header.key)
             worker.actor.precompile.remote(header)
 
@@ -109,16 +116,16 @@ class Fleet:
             spawn(self._build(self._workers[assignment.worker], assignment))
 
     def scale(self, warm: Counter[Need]) -> None:
-        """Match the number of actors to the jobs at hand, and to ``warm``, the wish for jobs to come."""
+        """Start and stop actors to match the open jobs and ``warm``, the workers requested in advance."""
         queued = self._queue.queued()
         kept: set[_Worker] = set()
-        at_hand = self._queue.running() + queued
-        for need in at_hand | warm:
+        demand = self._queue.running() + queued
+        for need in demand | warm:
             if self.unfit_everywhere(need):
                 continue  # Demand would only make the autoscaler add more nodes of the same kind.
             excluded_nodes = frozenset(self._queue.unfit.get(need, ()))
             cpus = sum(count for node, count in self._cpus.items() if node not in excluded_nodes)
-            count = max(min(at_hand[need], cpus + _MAX_PENDING), min(warm[need], max(cpus, 1)))
+            count = max(min(demand[need], cpus + _MAX_PENDING), min(warm[need], max(cpus, 1)))
             have = [
                 worker for worker in self._workers.values() if self._may_serve(worker, need, excluded_nodes)
             ]
@@ -130,14 +137,14 @@ class Fleet:
         starved_pools = {need.pool for need in queued}
         for worker in list(self._workers.values()):
             idle_s = 0.0 if self._queue.is_busy(worker.id) else now - worker.used_at
-            in_the_way = worker.node is not None and bool(starved_pools - {worker.pool})
-            if idle_s > (_IDLE_WHEN_OTHERS_WAIT_S if in_the_way else IDLE_S) and (
-                in_the_way or worker not in kept
+            blocks_others = worker.node is not None and bool(starved_pools - {worker.pool})
+            if idle_s > (_IDLE_WHEN_OTHERS_WAIT_S if blocks_others else IDLE_S) and (
+                blocks_others or worker not in kept
             ):
                 self._remove(worker, "it was idle")
 
     def watch(self) -> None:
-        """Ray takes a minute to notice a frozen node, so we ask its actors ourselves."""
+        """Ping actors, and remove silent or unneeded ones. Ray takes a minute to notice a frozen node."""
         now = self._clock.now()
         ping_after_s = max(_PING_AFTER_S, len(self._workers) / _MOST_PINGS_A_SECOND)
         for worker in list(self._workers.values()):

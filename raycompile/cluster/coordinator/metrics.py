@@ -2,24 +2,23 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
-from ray.util.metrics import Counter, Gauge
+from ray.util.metrics import Counter, Gauge, Metric
 
 from raycompile.report.counters import FALLBACK
 
 
 @functools.cache
-def _metric(kind: Any, name: str, *tags: str) -> Any:
+def _metric(kind: type[Metric], name: str, *tags: str) -> Metric:
     return kind(f"raycompile_{name}", f"raycompile: {name.replace('_', ' ')}", tags)
 
 
-def count(news: Mapping[str, int]) -> None:
-    for name, more in news.items():
+def count(increments: Mapping[str, int]) -> None:
+    for name, amount in increments.items():
         if name.startswith(FALLBACK):
-            _metric(Counter, "fallbacks", "reason").inc(more, {"reason": name.removeprefix(FALLBACK)})
+            _metric(Counter, "fallbacks", "reason").inc(amount, {"reason": name.removeprefix(FALLBACK)})
         else:
-            _metric(Counter, name).inc(more)
+            _metric(Counter, name).inc(amount)
 
 
 def gauge(**values: int) -> None:

@@ -1,14 +1,14 @@
-"""Has every node that can run builds try some jobs, past the queue and the store."""
+"""For ``raycompile doctor``: builds sample jobs on every node with CPUs, bypassing the queue and store."""
 
 import asyncio
 import contextlib
 import json
-from typing import Any
 
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raycompile.cluster.coordinator.ray_types import NodeInfo
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.questions import CheckNodes, NodeCheck
 from raycompile.workers.process import Builder
@@ -21,8 +21,8 @@ def _build(job: Job, timeout_s: float) -> tuple[Outcome, bytes]:
         return builder.build(job, timeout_s)
 
 
-async def inspect(nodes: list[dict[str, Any]], runtime_env: str, question: CheckNodes) -> list[NodeCheck]:
-    async def one(node: dict[str, Any], job: Job) -> NodeCheck:
+async def check(nodes: list[NodeInfo], runtime_env: str, question: CheckNodes) -> list[NodeCheck]:
+    async def check_one(node: NodeInfo, job: Job) -> NodeCheck:
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         task = ray.remote(_build).options(
             num_cpus=0, max_retries=0, scheduling_strategy=there, runtime_env=json.loads(runtime_env)
@@ -36,4 +36,4 @@ async def inspect(nodes: list[dict[str, Any]], runtime_env: str, question: Check
         return NodeCheck(node["NodeManagerAddress"], job.key, outcome, files)
 
     builders = [node for node in nodes if node["Alive"] and node["Resources"].get("CPU")]
-    return await asyncio.gather(*(one(node, job) for node in builders for job in question.jobs))
+    return await asyncio.gather(*(check_one(node, job) for node in builders for job in question.jobs))

@@ -1,13 +1,13 @@
-"""One winner for each tuning decision, and one client at work on it. It has no Ray and no clock in it."""
+"""Lets one client make each tuning decision, and gives the others its result. It uses no Ray or clock."""
 
 from collections import OrderedDict
 from typing import NamedTuple
 
 STALE_S = 15.0
-"""An owner that has asked for nothing in this time may be parked or frozen, and is not waited for."""
+"""A claim can be taken over once its owner has been silent for this long: it may be idle or frozen."""
 
 KEEP_S = 300.0
-"""Later it is found in the store. Until then, ranks also agree on a result that is unfit for the store."""
+"""How long a result is kept, so that ranks agree even on one that is not written to the store."""
 
 
 class _Result(NamedTuple):
@@ -16,6 +16,8 @@ class _Result(NamedTuple):
 
 
 class Claims:
+    """The owner of each open tuning decision, and the results of recent ones."""
+
     def __init__(self) -> None:
         self._results: OrderedDict[str, _Result] = OrderedDict()
         self._owners: dict[str, str] = {}

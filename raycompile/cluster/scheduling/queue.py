@@ -1,6 +1,6 @@
 """Who builds what: priorities, fairness, joining and retrying. It has no Ray and no clock in it.
 
-ask -> a lane of its client (by priority and need) -> assign -> a worker -> finish -> every waiter
+submit -> a lane of its client (by priority, need) -> assign -> a worker -> finish -> every waiter
              ^                                                     |
              `----------------- crashed, lost or unfit ------------'
 """
@@ -17,12 +17,12 @@ from raycompile.jobs.protocol import Finished, Notice, Priority, Requeued, Start
 from raycompile.jobs.toolchain import Toolchain
 
 MAX_TRIES = {Verdict.CRASHED: 3, Verdict.LOST: 8}
-"""Losses are not the kernel's fault. They are bounded only so that every job ends."""
+"""Tries for each job. A lost worker is not the kernel's fault, so that limit only ensures an end."""
 
 MAX_BATCH = 16
 
 # A call through Ray takes the coordinator a millisecond or more. A large fleet gets several jobs in each.
-_WORKERS_A_JOB = 100
+_WORKERS_PER_BATCHED_JOB = 100
 
 
 class Pool(NamedTuple):
@@ -51,6 +51,8 @@ class Assignment(NamedTuple):
 
 @dataclass(eq=False)
 class _Client:
+    """One client's limit on workers, and its open jobs."""
+
     name: str
     runtime_env: str
     max_workers: int = 1
@@ -61,6 +63,8 @@ class _Client:
 
 @dataclass(eq=False)
 class _Waiter:
+    """One client's request for an entry."""
+
     client: _Client
     ticket: int
     entry: "_Entry"
@@ -71,7 +75,7 @@ class _Waiter:
 
 @dataclass(eq=False)
 class _Entry:
-    """One key, and everyone who waits for it."""
+    """One distinct job, and the requests that wait for it."""
 
     job: Job
     waiters: dict[_Waiter, None] = field(default_factory=dict)
@@ -79,18 +83,20 @@ class _Entry:
     failures: Counter[Verdict] = field(default_factory=Counter)
     failed_on: set[str] = field(default_factory=set)
 
-    goes_alone: bool = False
-    """It was in a run that failed. One of several jobs is never charged for that."""
+    never_batch: bool = False
+    """Set after a failed run, so that the next failure can be blamed on this job alone."""
 
 
 class _Run(NamedTuple):
+    """The entries that one worker is building, and the waiter whose turn it was."""
+
     entries: list[_Entry]
     waiter: _Waiter
     timeout_s: float
 
 
 class _Site(NamedTuple):
-    """Workers at one site are interchangeable."""
+    """A pool on one node. Workers at one site are interchangeable."""
 
     pool: Pool
     node: str
@@ -100,6 +106,8 @@ _Lanes = dict[Need, dict[_Waiter, None]]
 
 
 class Queue:
+    """Assigns jobs to workers by priority, with clients taking turns. Equal jobs are built once."""
+
     def __init__(self, notify: Callable[[str, Notice], None]) -> None:
         self._notify = notify
         self._clients: dict[str, _Client] = {}
@@ -107,7 +115,7 @@ class Queue:
         # Only clients with something queued are here, in the order of their turns.
         self._turns: dict[Priority, OrderedDict[_Client, _Lanes]] = {p: OrderedDict() for p in Priority}
         self._sites: dict[int, _Site] = {}
-        self._headcount: Counter[_Site] = Counter()
+        self._worker_counts: Counter[_Site] = Counter()
         self._idle: dict[_Site, list[int]] = {}
         self._runs: dict[int, _Run] = {}
         self.unfit: dict[Need, dict[str, str]] = {}
@@ -120,16 +128,16 @@ class Queue:
         for waiter in list(self._clients.pop(name).waiters.values()):
             self._forget(waiter)
 
-    def ask(self, name: str, ask: Submit) -> None:
+    def submit(self, name: str, request: Submit) -> None:
         client = self._clients[name]
-        client.max_workers = ask.max_workers
-        entry = self._entries.setdefault(ask.job.key, _Entry(ask.job))
-        need = Need(client.runtime_env, ask.job.toolchain)
-        waiter = _Waiter(client, ask.ticket, entry, need, ask.priority, ask.timeout_s)
-        client.waiters[ask.ticket] = waiter
+        client.max_workers = request.max_workers
+        entry = self._entries.setdefault(request.job.key, _Entry(request.job))
+        need = Need(client.runtime_env, request.job.toolchain)
+        waiter = _Waiter(client, request.ticket, entry, need, request.priority, request.timeout_s)
+        client.waiters[request.ticket] = waiter
         entry.waiters[waiter] = None
         if entry.is_running:
-            self._notify(name, Started(ask.ticket))
+            self._notify(name, Started(request.ticket))
         else:
             self._enqueue(waiter)
 
@@ -150,7 +158,7 @@ class Queue:
 
     def add_worker(self, worker: int, pool: Pool, node: str) -> None:
         self._sites[worker] = site = _Site(pool, node)
-        self._headcount[site] += 1
+        self._worker_counts[site] += 1
         self._idle.setdefault(site, []).append(worker)
 
     def remove_worker(self, worker: int, outcome: Outcome) -> None:
@@ -158,7 +166,7 @@ class Queue:
         if worker in self._runs:
             self.finish(worker, [outcome])
         site = self._sites.pop(worker)
-        self._headcount -= Counter([site])
+        self._worker_counts -= Counter([site])
         self._take_idle(site, worker)
 
     def mark_unfit(self, need: Need, node: str, outcome: Outcome) -> None:
@@ -176,7 +184,7 @@ class Queue:
         return assignments
 
     def finish(self, worker: int, outcomes: Sequence[Outcome], archives: object = None) -> None:
-        """One outcome for several jobs is a failure that none of them is charged for."""
+        """End a worker's run. One outcome for several jobs means a failed batch, which costs no try."""
         entries, chosen, timeout_s = self._runs.pop(worker)
         site = self._sites[worker]
         self._idle.setdefault(site, []).append(worker)
@@ -204,8 +212,8 @@ class Queue:
             self._requeue(entry)
 
     def _requeue(self, entry: _Entry) -> None:
-        """For those who have had no answer."""
-        entry.goes_alone = True
+        """Queue the entry again for its remaining waiters, or drop it if there are none."""
+        entry.never_batch = True
         entry.is_running = False
         for waiter in entry.waiters:
             self._enqueue(waiter)
@@ -217,14 +225,14 @@ class Queue:
         return worker in self._runs
 
     def is_wasted(self, worker: int) -> bool:
-        """It is building something that nobody waits for any more."""
+        """Whether the worker is building only jobs that nobody waits for any more."""
         return worker in self._runs and not any(entry.waiters for entry in self._runs[worker].entries)
 
     def workers_for(self, need: Need) -> int:
-        return sum(count for site, count in self._headcount.items() if self._fits(site, need))
+        return sum(count for site, count in self._worker_counts.items() if self._fits(site, need))
 
     def workers_on(self, node: str) -> int:
-        return sum(count for site, count in self._headcount.items() if site.node == node)
+        return sum(count for site, count in self._worker_counts.items() if site.node == node)
 
     def open_jobs(self, name: str) -> int:
         return len(self._clients[name].waiters)
@@ -264,31 +272,31 @@ class Queue:
             for waiter in lane if self._fits(site, need) else ():
                 failed_on = waiter.entry.failed_on
                 if site.node not in failed_on or not any(
-                    other.node not in failed_on and self._fits(other, need) for other in self._headcount
+                    other.node not in failed_on and self._fits(other, need) for other in self._worker_counts
                 ):
                     yield waiter
 
     def _batched_with(self, chosen: _Waiter) -> list[_Entry]:
         """When jobs outnumber free workers, several share a run of the compiler or a call through Ray."""
         first, need, client = chosen.entry, chosen.need, chosen.client
-        most = MAX_BATCH if first.job.batch else min(MAX_BATCH, len(self._sites) // _WORKERS_A_JOB)
-        if most < 2 or first.goes_alone:
+        most = MAX_BATCH if first.job.batch else min(MAX_BATCH, len(self._sites) // _WORKERS_PER_BATCHED_JOB)
+        if most < 2 or first.never_batch:
             return []
         lane = self._turns[chosen.priority][client][need]
         idle = sum(len(workers) for site, workers in self._idle.items() if self._fits(site, need))
-        rivals = len(self._turns[chosen.priority])
-        workers = min(self.workers_for(need), rivals * client.max_workers)
+        client_count = len(self._turns[chosen.priority])
+        workers = min(self.workers_for(need), client_count * client.max_workers)
         if first.job.batch:
-            even = (len(lane) + client.running_jobs) * rivals / workers
+            even = (len(lane) + client.running_jobs) * client_count / workers
         else:
             # These are built one after another, so the last batches are smaller and end sooner. With still
             # smaller ones, the calls would leave the coordinator no time to take in more jobs.
-            even = max(len(lane) * rivals / (2 * workers), most / 2)
-        free = min(idle, rivals * (client.max_workers - client.running))
-        share = min(len(lane) * rivals / free, even, most)
+            even = max(len(lane) * client_count / (2 * workers), most / 2)
+        free = min(idle, client_count * (client.max_workers - client.running))
+        share = min(len(lane) * client_count / free, even, most)
         near = dict.fromkeys(waiter.entry for waiter in itertools.islice(lane, 4 * MAX_BATCH))
         alike = [
-            it for it in near if it.job.batch == first.job.batch and not it.goes_alone and it is not first
+            it for it in near if it.job.batch == first.job.batch and not it.never_batch and it is not first
         ]
         return alike[: math.ceil(share) - 1]
 

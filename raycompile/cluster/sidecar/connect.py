@@ -1,4 +1,4 @@
-"""From a sidecar's start to a coordinator that answers."""
+"""Connects a sidecar to Ray, and finds or starts the coordinator."""
 
 import hashlib
 import logging
@@ -6,9 +6,9 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from raycompile._version import __version__
+from raycompile.cluster.coordinator.ray_types import ActorHandle, ObjectRef
 from raycompile.cluster.sidecar import discovery, private_instance
 from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.jobs.protocol import Hello
@@ -26,11 +26,11 @@ _ALIVE = 2  # In Ray's ActorTableData.ActorState.
 _SHIPPED = {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"], "config": {"eager_install": False}}
 
 Deadline = Callable[[float, str], AbstractContextManager[None]]
-"""Gives up with the cause unless the block ends in so many seconds. Ray's calls cannot be interrupted."""
+"""Takes seconds and a cause, and exits the process if the block overruns: Ray cannot be interrupted."""
 
 
 def release() -> str:
-    """Names this code. Processes share a coordinator only if they run the same, edits included."""
+    """The version and a digest of the source. Only processes with equal ones share a coordinator."""
     digest = hashlib.sha256()
     for file in sorted(PACKAGE.rglob("*.py")):
         digest.update(file.read_bytes())
@@ -52,7 +52,7 @@ class Connection:
     """This process as a driver of the cluster, and as a client of its coordinator."""
 
     def __init__(self, hello: Hello, deadline: Deadline, on_found: Callable[[bool], None]) -> None:
-        """``on_found`` is told whether the cluster is the private one, and may hold up all that is slow."""
+        """``on_found`` is told whether the cluster is private. It may block to put off starting Ray."""
         self._release = release()
         self.client = os.urandom(8).hex()
         with deadline(_JOIN_S, "the cluster's address could not be looked up"):
@@ -86,12 +86,12 @@ class Connection:
 
     def _lease_private(self, may_start: bool) -> str:
         self._lease = private_instance.Lease(self._release, may_start)
-        import ray  # noqa: F401  # While the instance starts.
+        import ray  # noqa: F401  # The slow import overlaps with the instance's start.
 
         address, os.environ["RAY_AUTH_TOKEN"] = self._lease.wait()
         return address
 
-    def _join(self, hello: Hello, node: str, is_private: bool) -> Any:
+    def _join(self, hello: Hello, node: str, is_private: bool) -> ActorHandle:
         import ray
         from ray.exceptions import RayActorError
 
@@ -100,16 +100,16 @@ class Connection:
             joining = coordinator.join.remote(self.client, hello, node, is_private)
             # A ray:// client, which has no node, cannot see an actor's state.
             if node and _is_stuck(coordinator, joining):
-                ray.kill(coordinator)  # It would keep its name for ever.
+                ray.kill(coordinator)  # Frees its name for a new coordinator.
             try:
                 self.store_service = ray.get(joining)  # The caller's deadline ends this wait.
-            except RayActorError as error:  # It died under its name, which is now free.
+            except RayActorError as error:  # The coordinator died, so the next try starts a new one.
                 last_error = error
             else:
                 return coordinator
         raise NoClusterError(f"the coordinator died or froze {_MOST_COORDINATORS} times: {last_error}")
 
-    def _coordinator(self) -> Any:
+    def _coordinator(self) -> ActorHandle:
         import ray
 
         from raycompile.cluster.coordinator.coordinator import ON_THE_HEAD, Coordinator
@@ -129,8 +129,8 @@ class Connection:
         return options.remote()
 
 
-def _is_stuck(coordinator: Any, joining: Any) -> bool:
-    """Wait for the answer. The time that Ray takes to start a coordinator does not count against it."""
+def _is_stuck(coordinator: ActorHandle, joining: ObjectRef) -> bool:
+    """Wait for ``joining``, and say whether a live coordinator left it unanswered for too long."""
     import ray
 
     starting_at = time.monotonic()

@@ -7,12 +7,12 @@ from pathlib import Path
 from raycompile.jobs.protocol import Hello
 from raycompile.system.redaction import redact
 
-_KNOCK_TIMEOUT_S = 5.0
+_CONNECT_TIMEOUT_S = 5.0
 _NOT_STARTED = "no cluster was started on this machine"
 
 
 class NoClusterError(Exception):
-    pass
+    """No cluster could be found, started or joined."""
 
 
 def find(hello: Hello) -> str | None:
@@ -24,7 +24,7 @@ def find(hello: Hello) -> str | None:
         return None
     if address not in (None, "auto"):
         assert address is not None
-        _knock(address)
+        _check_listening(address)
         return address
     try:
         return _started_here()
@@ -46,12 +46,12 @@ def _started_here() -> str:
             address = file.read().strip()
     except OSError:
         raise NoClusterError(f"{_NOT_STARTED} with `ray start`") from None
-    _knock(address)
+    _check_listening(address)
     return address
 
 
-def _knock(address: str) -> None:
-    """Ray itself would try a dead address for a quarter of an hour."""
+def _check_listening(address: str) -> None:
+    """Raise unless the address accepts connections. Ray would retry a dead one for 15 minutes."""
     shown = redact(address)
     if address.startswith(("http://", "https://")):
         raise NoClusterError(f"{shown} is the address of a dashboard; give host:port or ray://host:port")
@@ -59,6 +59,6 @@ def _knock(address: str) -> None:
     if not host or not port.isdecimal():
         raise NoClusterError(f"the address {shown!r} is not host:port or ray://host:port")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_TIMEOUT_S).close()
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
     except (OSError, OverflowError) as error:
         raise NoClusterError(f"nothing answers at {shown} ({error})") from None

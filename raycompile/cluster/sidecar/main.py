@@ -61,22 +61,24 @@ _LEAVING_S = _GOODBYE_S + _LAST_WRITES_S
 _MOST_LOOK_UPS = 256
 
 MOST_A_CALL = 64
-"""A poll may have to wait behind a call from every other client, and must not seem to be unanswered."""
+"""The most requests in one call. Short calls keep other clients' polls from timing out behind them."""
 
 
 class Sidecar:
+    """Relays between one client and the coordinator, answering from the store where it can."""
+
     def __init__(self, client: connection.Connection) -> None:
         self._client = client
         self._sending = threading.Lock()
         self._leaving = threading.Lock()
-        # In these two, None follows the client's last request.
+        # Requests go from the inbox, past the store, to the outbox. None follows the client's last one.
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._has_forwarded_all = threading.Event()
         self._refetched: set[int] = set()
-        self._store = StoreAccess(lambda cause: self._tell([StoreTrouble(cause)]))
+        self._store = StoreAccess(lambda cause: self._notify([StoreTrouble(cause)]))
         self._readers = ThreadPoolExecutor(8)
-        self._asks: dict[int, Submit] = {}
+        self._submits: dict[int, Submit] = {}
         self._installers = ThreadPoolExecutor(4)
         self._cluster: Connection | None = None
         self._is_needed = threading.Event()
@@ -95,9 +97,9 @@ class Sidecar:
         self._poll(cluster)
 
     def _on_found(self, address: str | None, is_private: bool) -> None:
-        """While the store has every answer, no private instance need start."""
+        """Put off starting a private instance until a request comes that the store cannot answer."""
         if is_private and address is None:
-            self._tell([NoClusterFound()])
+            self._notify([NoClusterFound()])
         self._store.is_head.set_result(is_private)
         if is_private:
             self._is_needed.wait()
@@ -112,7 +114,7 @@ class Sidecar:
             self._give_up(f"{type(error).__name__}: {error}")
 
     def _give_up(self, cause: str) -> NoReturn:
-        self._tell([Lost(cause)])
+        self._notify([Lost(cause)])
         # Once we have left, the coordinator refuses our calls. The last writes to the store must go on.
         self._leaving.acquire()
         os._exit(1)
@@ -120,7 +122,7 @@ class Sidecar:
     @contextlib.contextmanager
     def _deadline(self, seconds: float, cause: str) -> Iterator[None]:
         cause = f"{cause} in {seconds:.0f} s"
-        self._tell(AlarmSet(cause))
+        self._notify(AlarmSet(cause))
         timer = threading.Timer(seconds, self._give_up, [cause])
         timer.start()
         # Ray holds the interpreter lock while it waits for its node. Then only the kernel can end us.
@@ -132,7 +134,7 @@ class Sidecar:
             signal.setitimer(signal.ITIMER_REAL, 0)
             timer.cancel()
 
-    def _tell(self, notices: list[Notice] | AlarmSet) -> None:
+    def _notify(self, notices: list[Notice] | AlarmSet) -> None:
         with self._sending, contextlib.suppress(OSError):  # _read_client deals with a client that has gone.
             self._client.send(notices)
 
@@ -141,19 +143,19 @@ class Sidecar:
             while True:
                 for request in self._client.recv():
                     if isinstance(request, Submit):
-                        self._asks[request.ticket] = request
+                        self._submits[request.ticket] = request
                     elif isinstance(request, StartWorkers) and request.header is not None:
                         self._store.is_head.add_done_callback(
                             partial(self._precompile_if_here, request.header)
                         )
                     elif isinstance(request, Cancel):
-                        self._asks.pop(request.ticket, None)
+                        self._submits.pop(request.ticket, None)
                     elif isinstance(request, Call) and isinstance(request.question, Measure):
                         request = replace(request, question=_with_binary(request.question))
                     elif isinstance(request, Call) and self._serve(request):
                         continue
                     self._inbox.put(request)
-        self._say_goodbye()
+        self._shut_down()
 
     def _precompile_if_here(self, header: Job, is_private: Future[bool]) -> None:
         """A private instance's only node is this machine, so the header need not wait for Ray to start."""
@@ -162,21 +164,21 @@ class Sidecar:
             build_aside(header)
 
     def _serve(self, call: Call) -> bool:
-        """Deal with it if it is about the store."""
+        """Answer the call if it is a question for the store. Returns whether it was."""
         match call.question:
             case Put(spec, name, value, may_replace):
                 self._store.put(spec, name, value, may_replace)
-                self._tell([Reply(call.number)])
+                self._notify([Reply(call.number)])
             case Fetch(spec, name):
                 self._readers.submit(
-                    lambda: self._tell([Reply(call.number, self._store.get(spec, [name])[0])])
+                    lambda: self._notify([Reply(call.number, self._store.get(spec, [name])[0])])
                 )
             case Prefetch(spec, names):
                 reading = self._readers.submit(self._prefetch, spec, names)
-                reading.add_done_callback(lambda _: self._tell([Reply(call.number)]))
+                reading.add_done_callback(lambda _: self._notify([Reply(call.number)]))
             case StoreInfo(spec, with_a_write):
                 self._readers.submit(
-                    lambda: self._tell([Reply(call.number, self._store.info(spec, with_a_write))])
+                    lambda: self._notify([Reply(call.number, self._store.info(spec, with_a_write))])
                 )
             case _:
                 return False
@@ -190,27 +192,29 @@ class Sidecar:
         """Answers what the store can, and passes on the rest in order."""
         while True:
             batch = _next_batch(self._inbox, _MOST_LOOK_UPS)
-            asks = [request for request in batch if isinstance(request, Submit)]
+            submits = [request for request in batch if isinstance(request, Submit)]
             served = set()
-            for spec in {ask.store for ask in asks if ask.store is not None}:
-                wanted = [ask for ask in asks if ask.store == spec]
-                values = self._store.get(spec, [spec.name("kernels", ask.job.key) for ask in wanted])
+            for spec in {submit.store for submit in submits if submit.store is not None}:
+                wanted = [submit for submit in submits if submit.store == spec]
+                values = self._store.get(spec, [spec.name("kernels", submit.job.key) for submit in wanted])
                 hits = {
-                    ask.ticket for ask, value in zip(wanted, values, strict=True) if _installed(ask, value)
+                    submit.ticket
+                    for submit, value in zip(wanted, values, strict=True)
+                    if _installed(submit, value)
                 }
                 built = Outcome(Verdict.BUILT, socket.gethostname())
-                self._tell([Finished(ticket, built, from_store=True) for ticket in hits])
-                self._tell([NotStored(ask.ticket) for ask in wanted if ask.ticket not in hits])
+                self._notify([Finished(ticket, built, from_store=True) for ticket in hits])
+                self._notify([NotStored(submit.ticket) for submit in wanted if submit.ticket not in hits])
                 served |= hits
             for request in batch:
                 if isinstance(request, Submit) and request.ticket in served:
-                    self._asks.pop(request.ticket, None)
+                    self._submits.pop(request.ticket, None)
                 else:
                     self._outbox.put(request)
                     if not isinstance(request, Promote | Cancel | None):
                         self._is_needed.set()
 
-    def _say_goodbye(self) -> NoReturn:
+    def _shut_down(self) -> NoReturn:
         threading.Timer(_LEAVING_S, os._exit, [0]).start()
         self._leaving.acquire()
         if self._cluster is None:
@@ -229,7 +233,7 @@ class Sidecar:
         os._exit(0)
 
     def _forward(self, cluster: Connection) -> None:
-        """One call at a time, which keeps requests in order and gathers them into batches."""
+        """Send requests to the coordinator one call at a time, which keeps their order and batches them."""
         import ray
 
         while True:
@@ -248,30 +252,30 @@ class Sidecar:
                 if not isinstance(notice, Finished):
                     passed_on.append(notice)
                 elif notice.archive is None:
-                    self._asks.pop(notice.ticket, None)
+                    self._submits.pop(notice.ticket, None)
                     passed_on.append(notice)
                 else:
                     self._installers.submit(self._or_give_up, partial(self._install, notice))
-            self._tell(passed_on)
+            self._notify(passed_on)
 
     def _install(self, finished: Finished) -> None:
         import ray
         from ray.exceptions import RayError
 
-        if (ask := self._asks.get(finished.ticket)) is None:
+        if (submit := self._submits.get(finished.ticket)) is None:
             return
-        outcome, is_last_try = finished.outcome, ask.ticket in self._refetched
-        self._refetched.discard(ask.ticket)
+        outcome, is_last_try = finished.outcome, submit.ticket in self._refetched
+        self._refetched.discard(submit.ticket)
         try:
             files = ray.get(finished.archive, timeout=_FETCH_S[is_last_try])[finished.position]
-            archive.install(files, ask.destination)
-            if ask.store is not None and (finished.is_late or not finished.joined):
-                self._store.put(ask.store, ask.store.name("kernels", ask.job.key), files)
+            archive.install(files, submit.destination)
+            if submit.store is not None and (finished.is_late or not finished.joined):
+                self._store.put(submit.store, submit.store.name("kernels", submit.job.key), files)
         except RayError as error:
             if not is_last_try:
-                self._refetched.add(ask.ticket)
-                self._tell([Requeued(ask.ticket)])
-                self._outbox.put(replace(ask, store=None))  # Or it would get the same reference again.
+                self._refetched.add(submit.ticket)
+                self._notify([Requeued(submit.ticket)])
+                self._outbox.put(replace(submit, store=None))  # Or it would get the same reference again.
                 return
             detail = f"Its result did not arrive, in two tries ({type(error).__name__})."
             outcome = Outcome(Verdict.LOST, outcome.host, detail=detail)
@@ -279,8 +283,8 @@ class Sidecar:
             outcome = Outcome(
                 Verdict.UNABLE, socket.gethostname(), detail=f"Cannot install the result: {error}"
             )
-        self._asks.pop(finished.ticket, None)
-        self._tell([replace(finished, outcome=outcome, archive=None)])
+        self._submits.pop(finished.ticket, None)
+        self._notify([replace(finished, outcome=outcome, archive=None)])
 
 
 def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:
@@ -290,16 +294,16 @@ def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:
     return batch
 
 
-def _installed(ask: Submit, files: bytes | None) -> bool:
+def _installed(submit: Submit, files: bytes | None) -> bool:
     with contextlib.suppress(OSError, archive.ArchiveError):
         if files is not None:
-            archive.install(files, ask.destination)
+            archive.install(files, submit.destination)
             return True
     return False
 
 
 def _with_binary(measure: Measure) -> Measure:
-    """Read here, since in the busy driver each system call would cost a wait for the interpreter lock."""
+    """Attach the kernel's binary. Read here, since in the busy driver each system call waits for the GIL."""
     trial = measure.job.build
     assert isinstance(trial, Trial)
     with contextlib.suppress(OSError):  # Without it, the tuning actor builds the kernel again.
@@ -309,8 +313,8 @@ def _with_binary(measure: Measure) -> Measure:
     return replace(measure, job=replace(measure.job, build=trial))
 
 
-def _follow(parent: int) -> None:
-    """A fork made outside Python keeps the client's end of the connection open."""
+def _exit_with_parent(parent: int) -> None:
+    """Exit when the client's process does. A fork made outside Python can keep its connection open."""
     while os.getppid() == parent:
         time.sleep(1)
     time.sleep(_LEAVING_S)
@@ -319,5 +323,5 @@ def _follow(parent: int) -> None:
 
 def main(fd: int) -> None:
     os.set_inheritable(fd, False)
-    threading.Thread(target=_follow, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
     Sidecar(connection.Connection(fd)).run()

@@ -22,10 +22,13 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.system.processes import PACKAGE, Guard, lower_priority, start_module
+
+if TYPE_CHECKING:
+    from ray.cluster_utils import Cluster
 
 LINGER_S = 3.0
 _OBJECT_STORE_BYTES = 256 * 2**20
@@ -77,7 +80,7 @@ class Lease:
     def _connect(self) -> socket.socket:
         deadline = time.monotonic() + _CONNECT_S
         while True:
-            if time.monotonic() > deadline:  # Whoever has the name lets nobody in.
+            if time.monotonic() > deadline:  # The socket's holder accepts no connections: use a new name.
                 self._name += secrets.token_hex(4)
             with socket.socket(socket.AF_UNIX) as listener:
                 try:
@@ -133,7 +136,7 @@ def _make_folder() -> tuple[str, str]:
     raise last_error
 
 
-def _start_ray(folder: str, token: str) -> Any:
+def _start_ray(folder: str, token: str) -> "Cluster":
     # Ray's head asks cloud metadata addresses which provider it is on, unless it finds this file in HOME.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
     # Actors must run this very copy, without seeing the user's files that may lie beside it.
@@ -166,7 +169,7 @@ def _start_ray(folder: str, token: str) -> Any:
 
 
 def main(fd: int) -> None:
-    """The supervisor."""
+    """Run the supervisor: start Ray, hand its address to sidecars, and end it when all have gone."""
     listener = socket.socket(fileno=fd)
     listener.set_inheritable(False)
     lower_priority()  # Ray starts half a dozen processes at once, which must not take the driver's core.
@@ -186,7 +189,7 @@ def main(fd: int) -> None:
     events = selectors.DefaultSelector()
     events.register(listener, selectors.EVENT_READ)
     used_at = time.monotonic()
-    while time.monotonic() - used_at < LINGER_S and (cluster is None or _is_whole(cluster)):
+    while time.monotonic() - used_at < LINGER_S and (cluster is None or _is_running(cluster)):
         for key, _ in events.select(0.25):
             if key.fileobj is listener:
                 user, _address = listener.accept()
@@ -203,5 +206,5 @@ def main(fd: int) -> None:
         guard.close()
 
 
-def _is_whole(cluster: Any) -> bool:
+def _is_running(cluster: "Cluster") -> bool:
     return not any(kind in ("gcs_server", "raylet") for kind, _ in cluster.head_node.dead_processes())

@@ -1,43 +1,47 @@
-"""A sidecar's way to the store. Nothing here raises, and a store in trouble is left alone for a while."""
+"""A sidecar's access to the store. Errors are reported, never raised, and followed by a back-off."""
 
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from raycompile.cluster.coordinator.ray_types import ActorHandle
 from raycompile.jobs.store_spec import Name, StoreSpec
 from raycompile.store.service import StoreService
 from raycompile.system.redaction import redact
 
 _GET_S = 15.0
 _ACTOR_S = 100.0
-_REST_S = 60.0
+_BACKOFF_S = 60.0
 
 
 class StoreAccess:
+    """Reads and writes a store, either in this process or through the actor on the head node."""
+
     def __init__(self, on_trouble: Callable[[str], None]) -> None:
         self._on_trouble = on_trouble
         self._here = StoreService()
         self._threads = ThreadPoolExecutor(16)
-        self._puts: set[Future[Any]] = set()
-        self._rests_until: dict[tuple[str, str], float] = {}
+        self._puts: set[Future[None]] = set()
+        self._retry_at: dict[tuple[str, str], float] = {}
         self._prefetched: dict[Name, bytes | None] = {}
 
         self.is_head: Future[bool] = Future()
-        """Whether the cluster is a private one. Its folder can be read before Ray is up."""
+        """Whether the cluster is a private one, whose store is on this machine and needs no Ray."""
 
-        self.actor: Future[Any] = Future()
+        self.actor: Future[ActorHandle] = Future()
+        """The StoreService actor on the head node, once the sidecar has joined the cluster."""
 
     def get(self, spec: StoreSpec, names: Sequence[Name]) -> list[bytes | None]:
         found = {name: self._prefetched.pop(name, None) for name in dict.fromkeys(names)}
         wanted = [name for name, value in found.items() if value is None]
-        if wanted and not self._is_resting(spec, "get"):
-            self._is_here(spec) or self.actor.result()  # The sidecar has deadlines of its own for these.
+        if wanted and not self._is_backing_off(spec, "get"):
+            self._is_here(spec) or self.actor.result()  # Bounded by the deadlines for connecting.
             try:
                 values = self._threads.submit(self._call, "get", spec, wanted).result(_GET_S)
                 found.update(zip(wanted, values, strict=True))
             except Exception as error:
-                self._rest(spec, "get", error)
+                self._back_off(spec, "get", error)
         return [found[name] for name in names]
 
     def prefetch(self, spec: StoreSpec, names: Sequence[Name]) -> bool:
@@ -46,16 +50,16 @@ class StoreAccess:
         return None not in values
 
     def put(self, spec: StoreSpec, name: Name, value: bytes, replace: bool = False) -> None:
-        """Returns at once."""
+        """Write in the background."""
 
         def put() -> None:
             try:
-                if not self._is_resting(spec, "put"):
+                if not self._is_backing_off(spec, "put"):
                     self._call("put", spec, name, value, replace)
             except Exception as error:
-                self._rest(spec, "put", error)
+                self._back_off(spec, "put", error)
 
-        if spec.may_write and not self._is_resting(spec, "get"):
+        if spec.may_write and not self._is_backing_off(spec, "get"):
             self._puts.add(future := self._threads.submit(put))
             future.add_done_callback(self._puts.discard)
 
@@ -70,7 +74,7 @@ class StoreAccess:
         wait(list(self._puts), timeout_s)
 
     def _is_here(self, spec: StoreSpec) -> bool:
-        """A URL is opened with the user's own credentials."""
+        """Whether this process opens the store itself. A URL needs the user's own credentials."""
         return spec.is_url or self.is_head.result()
 
     def _call(self, method: str, spec: StoreSpec, *arguments: object) -> Any:
@@ -80,11 +84,11 @@ class StoreAccess:
 
         return ray.get(getattr(self.actor.result(), method).remote(spec, *arguments), timeout=_ACTOR_S)
 
-    def _is_resting(self, spec: StoreSpec, method: str) -> bool:
-        return time.monotonic() < self._rests_until.get((spec.location, method), 0.0)
+    def _is_backing_off(self, spec: StoreSpec, method: str) -> bool:
+        return time.monotonic() < self._retry_at.get((spec.location, method), 0.0)
 
-    def _rest(self, spec: StoreSpec, method: str, error: Exception) -> None:
-        self._rests_until[spec.location, method] = time.monotonic() + _REST_S
+    def _back_off(self, spec: StoreSpec, method: str, error: Exception) -> None:
+        self._retry_at[spec.location, method] = time.monotonic() + _BACKOFF_S
         cause = str(getattr(error, "cause", error)) or f"it did not answer in {_GET_S:.0f} s"
         verb = "read" if method == "get" else "write"
         self._on_trouble(f"cannot {verb} {redact(spec.location) or 'it'}: {cause}")

@@ -20,7 +20,7 @@ from raycompile.jobs.trial import Gpu
 async def build():
     actors = tuning_fleet.TuningFleet(AwakeClock())
     place = RequestTuner(tiny_jobs.toolchain, Gpu("H100", "0"), may_use_gpu=True)
-    handle = await actors.place("rank", "{{}}", ray.get_runtime_context().get_node_id(), place)
+    handle = await actors.assign("rank", "{{}}", ray.get_runtime_context().get_node_id(), place)
     return await actors.measure("rank", handle.tuner, tiny_jobs.job(7), 120)
 
 tuning_fleet._PLACEMENT_S = 0
@@ -42,7 +42,7 @@ def test_a_marked_gpus_actor_stays_while_a_client_has_its_seat(tiny_jobs, monkey
     async def idle_twice():
         actors = tuning_fleet.TuningFleet(clock := SimpleNamespace(now=lambda: 0.0))
         actors.set_nodes([{"Alive": True, "Resources": {tuning_fleet.MARK: 1, "GPU": 1}}])
-        handle = await actors.place(
+        handle = await actors.assign(
             "rank", "{}", "", RequestTuner(tiny_jobs.toolchain, Gpu("H100", "0"), may_use_gpu=True)
         )
         clock.now = lambda: 1000.0

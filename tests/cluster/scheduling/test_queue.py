@@ -33,7 +33,9 @@ class GpuLease:
     def ask(self, client, key, priority=Priority.NEEDED, timeout_s=10, max_workers=64):
         """Keys in capitals can be built together."""
         job = Job(key, key, TOOLCHAIN, CppBuild({}, ()), batch="alike" if key.isupper() else "")
-        self.queue.ask(client, Submit(len(self.keys), job, Destination(""), priority, timeout_s, max_workers))
+        self.queue.submit(
+            client, Submit(len(self.keys), job, Destination(""), priority, timeout_s, max_workers)
+        )
         self.keys.append(key)
         return len(self.keys) - 1
 
