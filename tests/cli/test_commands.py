@@ -14,6 +14,7 @@ def failed(done):
     return [finding for finding in json.loads(done.stdout)["findings"] if not finding["is_ok"]]
 
 
+@pytest.mark.slow
 def test_doctor_passes_a_machine_with_no_cluster(command):
     done = command("doctor")
     assert done.returncode == 0, done.stdout

@@ -16,15 +16,13 @@ from tests.support.tiny_jobs import answer, sidecars
 # It says that every job has started and that all is well, and never answers anything.
 IDLE_SIDECAR = """
 from multiprocessing.connection import Connection
-from raycompile.jobs.protocol import Ask
-from raycompile.jobs.protocol import Started
-from raycompile.jobs.protocol import Status
+from raycompile.jobs.protocol import Started, Status, Submit
 
 def main(fd):
     client = Connection(fd)
     client.recv()
     while True:
-        asks = [it for it in (client.recv() if client.poll(0.1) else []) if isinstance(it, Ask)]
+        asks = [it for it in (client.recv() if client.poll(0.1) else []) if isinstance(it, Submit)]
         client.send([Status(), *(Started(ask.ticket) for ask in asks)])
         if any(ask.job.name == "kernel_13" for ask in asks):
             return
@@ -33,7 +31,7 @@ def main(fd):
 # As when Ray holds the interpreter lock: no thread of the sidecar runs, and only the alarm can end it.
 STUCK_SIDECAR = """
 import ctypes
-from raycompile.cluster import connect, discovery, sidecar
+from raycompile.cluster.sidecar import connect, discovery, main as sidecar
 from raycompile.cluster.sidecar.main import main
 
 connect._JOIN_S, sidecar._LEAVING_S = 1, 0.1

@@ -139,6 +139,7 @@ def test_an_empty_cluster_keeps_the_demand_for_a_later_node(tiny_jobs, new_clust
     assert [run.node for run in tiny_jobs.runs(1)] == [node.name]
 
 
+@pytest.mark.slow
 def test_on_a_busy_cluster_an_awaited_job_is_built_here(tiny_jobs, new_cluster):
     tiny_jobs.address = new_cluster(1).address
     with subprocess.Popen(tiny_jobs.script("answer(tiny_jobs.submit(1, tiny_jobs.at_gate))")) as other:

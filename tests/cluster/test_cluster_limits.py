@@ -21,7 +21,7 @@ def run_as_driver(tiny_jobs, cluster, body):
 def test_a_slow_result_arrives_and_one_that_never_comes_fails(tiny_jobs, cluster):
     body = """
 from multiprocessing import Pipe
-from raycompile.cluster import sidecar
+from raycompile.cluster.sidecar import main as sidecar
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.protocol import Submit
@@ -52,7 +52,7 @@ assert fetch_twice(2, slow.remote(600)) is Verdict.LOST
 
 def test_joining_spares_a_coordinator_that_starts_slowly_and_gives_up_on_frozen_ones(tiny_jobs, cluster):
     body = """
-from raycompile.cluster import connect
+from raycompile.cluster.sidecar import connect
 
 @ray.remote(num_cpus=0)
 class Coordinator:

@@ -155,6 +155,7 @@ def test_compiles_that_mean_the_same_share_a_graph_and_stock_shares_none():
     assert graphs == [1, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_options_are_those_of_the_call_whatever_becomes_of_the_dict():
     options = {"cpp.simdlen": 0, "raycompile.progress": False}
     compiled = torch.compile(kernels.pointwise, backend="raycompile", options=options)
@@ -166,6 +167,7 @@ def test_the_options_are_those_of_the_call_whatever_becomes_of_the_dict():
     assert_all_built_by_actors()
 
 
+@pytest.mark.slow
 def test_a_compile_keeps_no_input_alive():
     x = torch.randn(100, requires_grad=True)
     compiled, is_alive = torch.compile(kernels.pointwise, backend="raycompile"), weakref.ref(x)

@@ -72,6 +72,7 @@ def test_a_missing_target_costs_only_its_feature(on_cluster, take_away, warnings
 
 
 @pytest.mark.parametrize("name", ["tuning", "template_reuse", "backward_gemms"])
+@pytest.mark.slow
 def test_candidates_are_still_built_on_the_cluster(fake_h100, on_cluster, take_away, built_here, name):
     take_away(name)
     timed_here = fake_gpu.tune_only({})

@@ -48,6 +48,7 @@ def test_a_terminal_gets_live_progress_and_then_one_line(tiny_jobs, cluster):
 
 
 @pytest.mark.parametrize("env", [{"RANK": "1"}, {"RAYCOMPILE_PROGRESS": "off"}, None])
+@pytest.mark.slow
 def test_other_ranks_and_logs_get_nothing(tiny_jobs, cluster, env):
     tiny_jobs.address = cluster.address
     script = tiny_jobs.script(COMPILE)

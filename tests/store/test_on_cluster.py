@@ -69,6 +69,7 @@ def test_by_default_it_is_on_the_head_and_outlives_the_cluster(tiny_jobs, new_cl
     assert (answer(tiny_jobs.submit(7, store=spec)), served()) == (7, (1, 1))
 
 
+@pytest.mark.slow
 def test_damage_is_repaired_and_a_read_only_client_writes_nothing(tiny_jobs, cluster, tmp_path):
     tiny_jobs.address, spec = cluster.address, StoreSpec(str(tmp_path / "store"), True, CAP)
 

@@ -12,6 +12,7 @@ from raycompile.system import processes
 from tests.support.cluster import free_port
 
 
+@pytest.mark.slow
 def test_modules_beside_the_script_shadow_nothing_in_helpers(tiny_jobs):
     """Ray's processes try to import uvloop. A builder imports zipfile, which this script has already."""
     for name in ("uvloop", "click", "aiohttp", "yaml"):

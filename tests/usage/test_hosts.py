@@ -21,6 +21,7 @@ def test_a_host_with_one_core_uses_the_cluster(run_python):
     run_python(f"{pin}{COMPILE}assert (stats.compiled_remote, stats.compiled_local) == (1, 0)")
 
 
+@pytest.mark.slow
 def test_one_compile_thread_starts_nothing(run_python):
     checks = """
 import psutil
@@ -53,6 +54,7 @@ def test_without_triton_a_gpu_model_gets_one_clear_error(run_python):
     assert "raycompile" not in run_python(script).stderr
 
 
+@pytest.mark.slow
 def test_a_torch_whose_core_has_changed_compiles_as_stock(run_python):
     change = """
 from torch._inductor import async_compile, config

@@ -13,7 +13,7 @@ def test_the_actor_for_a_borrowed_gpu_may_be_slow_to_start(tiny_jobs, cluster):
     script = f"""
 import asyncio, ray
 from raycompile.system.clock import AwakeClock
-from raycompile.cluster import tuners
+from raycompile.cluster.coordinator import tuning_fleet
 from raycompile.jobs.questions import RequestTuner
 from raycompile.jobs.trial import Gpu
 

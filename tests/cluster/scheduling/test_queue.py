@@ -18,7 +18,7 @@ TOOLCHAIN = Toolchain("cpp", (), (), Places.here())
 POOL = Pool("")
 
 
-class GpuLease:
+class Harness:
     def __init__(self, clients="ab"):
         self.finished = []
         self.queue = Queue(self._notify)
@@ -54,7 +54,7 @@ class GpuLease:
 
 @pytest.fixture
 def bench():
-    return GpuLease()
+    return Harness()
 
 
 def test_awaited_jobs_go_first_and_speculative_ones_last(bench):
@@ -152,7 +152,7 @@ class AnyHistory(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.bench = GpuLease("abc")
+        self.bench = Harness("abc")
         self.queue = self.bench.queue
         self.owners = {}
         self.withdrawn = set()

@@ -96,6 +96,7 @@ def test_a_worker_that_is_still_starting_ends_with_it(tiny_jobs, plain_env):
 
 
 @pytest.mark.skipif(not shutil.which("strace") or os.getuid(), reason="needs strace and root")
+@pytest.mark.slow
 def test_it_contacts_nothing_outside(tiny_jobs, plain_env):
     """In a network of its own, so that even a failure of this test reaches nobody."""
     trace = [

@@ -66,6 +66,7 @@ def test_a_frame_that_the_store_has_seen_starts_no_worker_and_no_header(new_mach
     assert (run().cache_hits, warmed) == (1, [])
 
 
+@pytest.mark.slow
 def test_a_tuned_graph_needs_no_build_and_no_timing(fake_h100, new_machine, built_here):
     tune_only({"coordinate_descent_tuning": True})
     new_machine()
@@ -80,6 +81,7 @@ def test_a_tuned_graph_needs_no_build_and_no_timing(fake_h100, new_machine, buil
     )
 
 
+@pytest.mark.slow
 def test_the_modules_that_triton_builds_in_this_process_are_stored(new_machine):
     from triton.runtime.build import compile_module_from_src
 
@@ -100,6 +102,7 @@ def test_the_modules_that_triton_builds_in_this_process_are_stored(new_machine):
     assert [load("one"), load("two"), load("one")] == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_two_gpus_share_every_kernel(fake_h100, new_machine):
     compile_only(kernels.two_kernels, (64, 512), (4096,), device="cuda:0")
     built = raycompile.stats().compiled_remote
@@ -144,6 +147,7 @@ def test_two_isas_use_one_store(new_machine, monkeypatch):
     assert hits == [False, False, True, True]
 
 
+@pytest.mark.slow
 def test_an_option_that_runs_collectives_bypasses_graph_entries(new_machine):
     for _ in range(2):
         new_machine()
@@ -156,6 +160,7 @@ def test_an_option_that_runs_collectives_bypasses_graph_entries(new_machine):
     )
 
 
+@pytest.mark.slow
 def test_a_users_own_remote_cache_keeps_working(new_machine, monkeypatch):
     held = {}
 

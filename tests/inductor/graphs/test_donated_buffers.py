@@ -27,6 +27,7 @@ def test_a_retained_graph_keeps_its_saved_tensors(new_machine, autograd_cache):
 
 
 @pytest.mark.any_torch
+@pytest.mark.slow
 def test_a_saved_tensor_that_is_returned_is_not_overwritten(new_machine):
     def returns_the_product(x):
         return (product := x @ x).sin(), product.detach()

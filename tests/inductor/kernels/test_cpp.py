@@ -158,6 +158,7 @@ def test_kernels_that_share_a_compiler_run_each_get_their_own_library(empty_cach
 
 
 @pytest.mark.any_torch
+@pytest.mark.slow
 def test_one_bad_kernel_does_not_fail_the_others():
     *good, bad, last = load_together([0, 1, 2, 3, "undeclared", 5])
     assert [*good, last] == [0, 1, 2, 3, 5]

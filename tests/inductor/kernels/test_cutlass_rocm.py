@@ -138,6 +138,7 @@ def test_a_hip_source_is_built_for_the_drivers_gpu(tmp_path, monkeypatch):
     assert_all_built_by_actors()
 
 
+@pytest.mark.slow
 def test_a_triton_kernel_is_built_for_gfx942(fake_h100, monkeypatch, empty_caches):
     folder = empty_caches()
     fake_gpu.turn_into_mi300(monkeypatch)

@@ -80,6 +80,7 @@ def test_a_fault_of_the_cluster_drops_no_candidate(fake_h100):
     assert len(tune_only({"raycompile.fallback": True})) == 3
 
 
+@pytest.mark.slow
 def test_a_kernel_that_workers_cannot_import_is_built_here_with_torch(fake_h100, warnings_given):
     from tests.support.user_kernels import load_one_that_needs_torch
 
