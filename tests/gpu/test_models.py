@@ -9,7 +9,6 @@ from torch._dynamo.utils import counters as torch_counters
 from torch._inductor import cudagraph_trees
 
 import raycompile
-from raycompile.inductor.core import untrusted_timings
 from tests.support.checks import assert_all_built_by_actors
 
 pytestmark = [pytest.mark.usefixtures("on_cluster"), pytest.mark.timeout(900)]
@@ -94,10 +93,7 @@ def under_enable():
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("job", [decoder_training, generation, convolution_training])
-def test_results_are_as_near_eager_as_stocks(empty_caches, new_machine, monkeypatch, job, mode):
-    # These tests may share a GPU with each other, which would keep their graphs out of the store.
-    monkeypatch.setattr(untrusted_timings, "note_use", lambda: None)
-
+def test_results_are_as_near_eager_as_stocks(empty_caches, new_machine, job, mode):
     def run(backend=None):
         torch.manual_seed(0)
         torch_counters.clear()
