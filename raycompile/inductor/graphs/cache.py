@@ -52,7 +52,7 @@ def _find(
             raise graph_keys.NoKeyError(
                 "graph_runs_collectives", "an option runs collectives while compiling"
             )
-        name = repr((compilation.settings.namespace_or_user, graph_keys.in_store(key)))
+        name = repr((compilation.settings.namespace_or_user, graph_keys.in_store(compilation, key)))
         if (content := compilation.store.fetch("graphs", name)) is not None:
             cls._write_to_local_cache(key, content)
     except graph_keys.NoKeyError as error:

@@ -8,6 +8,7 @@ Facts about one graph are added to torch's key, because AOTAutograd's entry name
 alone. An ordinary graph has none. Facts about the process and the machine are added only in the store.
 """
 
+import functools
 import logging
 import sys
 import threading
@@ -22,6 +23,7 @@ from torch.utils._triton import has_triton_package
 
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context, torch_flags
+from raycompile.inductor.core.compilation import Compilation, FeatureState
 from raycompile.inductor.graphs import registered
 from raycompile.inductor.graphs.fingerprint import fingerprint, is_users_code
 from raycompile.inductor.graphs.registered import Addition, holds_users_code
@@ -61,12 +63,20 @@ class _Latest(threading.local):
 _latest = _Latest()
 
 
-def in_store(key: str) -> object:
+class _Scan(FeatureState):
+    """A hit looks up three entries, and a scan takes tens of milliseconds. Each lowering has a new scan."""
+
+    @functools.cached_property
+    def code(self) -> object:
+        return _registered_code()
+
+
+def in_store(compilation: Compilation, key: str) -> object:
     """The whole key of the entry that torch knows as ``key``. Raises NoKeyError if there is none."""
     is_latest = key == _latest.key
     if is_latest and _latest.obstacle is not None:
         raise NoKeyError(_latest.obstacle.reason, str(_latest.obstacle))
-    return key, _latest.tracing if is_latest else None, _machine(), _process(), _registered_code()
+    return key, _latest.tracing if is_latest else None, _machine(), _process(), compilation.state(_Scan).code
 
 
 def _machine() -> object:

@@ -7,7 +7,7 @@ AOTAutograd themselves.
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, MethodType
+from types import FunctionType, GetSetDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,12 @@ _TORCHS_NAMESPACES = COLLECTIVES | {
 _COMPILER_PACKAGES = ("torch._inductor", "torch._functorch", "torch._decomp")
 _GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."
 _WRAPPER_DEPTH = 3
+
+# Most of what a module or class holds. A scan passes them over at once.
+_DATA = {type(None), bool, int, str, tuple, list, dict, property, ModuleType, GetSetDescriptorType}
+
+# Wrappers that keep what they wrap.
+_FROZEN = {FunctionType, MethodType, staticmethod, classmethod, functools._lru_cache_wrapper}
 
 # By id: what is known to hold none of the user's code. The value is held so that no other can get its id.
 _cleared: dict[int, object] = {}
@@ -57,7 +63,10 @@ def find() -> list[Addition]:
         Addition(f"{label} {name}", value)
         for label, table in _tables()
         for name, value in list(table.items())
-        if id(value) not in _cleared and holds_users_code(value) and not is_users_operator(name)
+        if type(value) not in _DATA
+        and id(value) not in _cleared
+        and holds_users_code(value)
+        and not is_users_operator(name)
     ]
     return sorted(found, key=lambda addition: addition.place)
 
@@ -120,13 +129,18 @@ def _is_users_registration(dump_line: str) -> bool:
 def holds_users_code(value: Any, depth: int = _WRAPPER_DEPTH) -> bool:
     """torch wraps most of what it is given, so this looks inside its wrappers."""
     kind = type(value)
-    if not callable(value) and not issubclass(kind, (classmethod, PatternEntry)):
+    if kind is FunctionType and value.__closure__ is None:
+        if is_users_code(value):
+            return True
+    elif not callable(value) and not issubclass(kind, (classmethod, PatternEntry)):
         return False
-    if is_users_code(value) or is_users_code(kind):
+    elif (
+        is_users_code(value)
+        or is_users_code(kind)
+        or (depth and any(holds_users_code(part, depth - 1) for part in _wrapped_by(value)))
+    ):
         return True
-    if depth and any(holds_users_code(part, depth - 1) for part in _wrapped_by(value)):
-        return True
-    if depth == _WRAPPER_DEPTH and (kind is FunctionType or issubclass(kind, (type, PatternEntry))):
+    if depth == _WRAPPER_DEPTH and (kind in _FROZEN or issubclass(kind, (type, PatternEntry))):
         _cleared[id(value)] = value
     return False
 

@@ -9,6 +9,7 @@ from typing import Any
 from triton.runtime import cache, driver
 
 from raycompile.inductor.compat.hook import Hook
+from raycompile.inductor.kernels import cpu_isa
 
 
 def _quietly(work: Callable[[], object]) -> None:
@@ -18,10 +19,13 @@ def _quietly(work: Callable[[], object]) -> None:
 
 @functools.cache
 def start() -> list[threading.Thread]:
-    """Hash Triton's library, which is hundreds of megabytes, and build its module for the GPU's driver."""
+    """Hash Triton's library, which is hundreds of megabytes, and build its module for the GPU's driver.
+
+    Also ask the C++ compiler for its build, which is in the key of every stored graph.
+    """
     threads = [
         threading.Thread(target=_quietly, args=[work], name="raycompile-triton", daemon=True)
-        for work in (cache.triton_key, lambda: driver.active)
+        for work in (cache.triton_key, lambda: driver.active, cpu_isa.identity)
     ]
     for thread in threads:
         thread.start()
