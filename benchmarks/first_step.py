@@ -16,10 +16,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 import raycompile
 from benchmarks.workloads import WORKLOADS
 
-_STEPS = 20
 
-
-def _relative_error(results, references):
+def relative_error(results, references):
     pairs = [
         (result.float(), reference.float()) for result, reference in zip(results, references, strict=True)
     ]
@@ -27,17 +25,17 @@ def _relative_error(results, references):
     return (difference / sum(reference.square().sum() for _, reference in pairs)).sqrt().item()
 
 
-def _step_ms(step, device):
+def step_ms(step, device, steps=20):
     """GPU time where there is a GPU: wall time per step is noisy on models this small."""
     for _ in range(3):
         step()
     if device == "cuda":
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for _ in range(_STEPS):
+            for _ in range(steps):
                 step()
-        return sum(event.self_device_time_total for event in profile.key_averages()) / _STEPS / 1000
+        return sum(event.self_device_time_total for event in profile.key_averages()) / steps / 1000
     times = []
-    for _ in range(_STEPS):
+    for _ in range(steps):
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
@@ -76,9 +74,9 @@ def measure(name, backend):
     references = workload.step(model, inputs)
     return {
         "seconds": seconds,
-        "logits_error": _relative_error(results[:1], references[:1]),
-        "gradient_error": _relative_error(results[1:], references[1:]) if workload.trains else None,
-        "step_ms": _step_ms(lambda: workload.step(compiled, inputs), workload.device),
+        "logits_error": relative_error(results[:1], references[:1]),
+        "gradient_error": relative_error(results[1:], references[1:]) if workload.trains else None,
+        "step_ms": step_ms(lambda: workload.step(compiled, inputs), workload.device),
         "parameters": sum(weight.numel() for weight in model.parameters()),
         "stats": {**dataclasses.asdict(stats), "slowest": stats.slowest[:3]},
         "phases": phases,

@@ -27,16 +27,30 @@ def _bart():
     return model, _tokens(model, 4, 512)
 
 
-def _llama(layers):
+def _llama(layers, width=2048, kv_heads=4, ffn=5632):
     config = hf.LlamaConfig(
-        hidden_size=2048,
+        hidden_size=width,
         num_hidden_layers=layers,
-        num_attention_heads=16,
-        num_key_value_heads=4,
-        intermediate_size=5632,
+        num_attention_heads=width // 128,
+        num_key_value_heads=kv_heads,
+        intermediate_size=ffn,
     )
-    model = hf.LlamaForCausalLM(config)
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return model, _tokens(model, 4, 512)
+
+
+def _llama_8b():
+    return _llama(32, width=4096, kv_heads=8, ffn=14336)
+
+
+def _llama_8b_decoding():
+    """One more token for each of four sequences, after a prompt of 64."""
+    model, inputs = _llama_8b()
+    cache = hf.StaticCache(config=model.config, max_cache_len=1024)
+    with torch.no_grad():
+        model(inputs["input_ids"][:, :64], past_key_values=cache)
+    token, position = inputs["input_ids"][:, 64:65].clone(), torch.full((4, 1), 64)
+    return model, {"input_ids": token, "position_ids": position, "past_key_values": cache}
 
 
 def _resnet():
@@ -87,6 +101,9 @@ WORKLOADS = {
     "gpt2": Workload(lambda: _gpt2(12, 4, 512), trains=True),
     "bart": Workload(_bart, trains=False, mode=TUNED),
     "llama": Workload(lambda: _llama(4), trains=True, mode="max-autotune"),
+    "llama-8b": Workload(_llama_8b, trains=True),
+    "llama-8b-decoding": Workload(_llama_8b_decoding, trains=False, mode="reduce-overhead"),
+    **{f"llama-{layers}": Workload(lambda it=layers: _llama(it), trains=True) for layers in (8, 32, 80)},
     "llama-1b": Workload(lambda: _llama(22), trains=False),
     "resnet50": Workload(_resnet, trains=False, mode="reduce-overhead"),
     "one-kernel": Workload(_one_kernel, trains=False, device="cuda" if torch.cuda.is_available() else "cpu"),

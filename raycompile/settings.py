@@ -50,6 +50,9 @@ class Settings:
     store: str = ""
     """A folder on the head node, or an fsspec URL. Unset: the user's cache folder on the head node."""
 
+    pieces: str = "auto"
+    """Where graphs are cut into pieces: ``auto`` where that pays, ``on`` where it is safe, or ``off``."""
+
     store_mode: str = "readwrite"
     """``readwrite``, ``readonly`` or ``off``."""
 
@@ -197,6 +200,11 @@ def _store_mode(value: object) -> str:
     return _one_of("readwrite", "readonly", "off")(_STORE_FLAGS.get(word, word))
 
 
+def _pieces(value: object) -> str:
+    word = str(value).strip().lower()
+    return _one_of("auto", "on", "off")("on" if word in _ON else "off" if word in _OFF else word)
+
+
 _PARSERS: dict[str, Callable[[object], object]] = {
     "address": _address,
     "fallback": _flag,
@@ -206,6 +214,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "max_workers": _count,
     "compile_timeout_s": _timeout,
     "on_timeout": _one_of("skip", "raise"),
+    "pieces": _pieces,
     "store": _location,
     "store_mode": _store_mode,
     "store_max_gb": _size,

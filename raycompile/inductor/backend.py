@@ -60,9 +60,17 @@ class Backend:
             with context.entered(compilation):
                 return compile_fx_inner(*args, **kwargs)
 
+        def compile_one(graph: GraphModule, inputs: Sequence[object]) -> Any:
+            return compile_fx(graph, inputs, inner_compile, config_patches=stock.config, **named)
+
         # A hit in AOTAutograd's cache loads kernels without calling inner_compile.
         with compilation.kept_open(), context.entered(compilation), collecting_less():
-            return compile_fx(graph, example_inputs, inner_compile, config_patches=stock.config, **named)
+            if not features.install().has("pieces"):
+                return compile_one(graph, example_inputs)
+            from raycompile.inductor.pieces import compiler
+
+            with torch._inductor.config.patch(stock.config):
+                return compiler.compile_graph(graph, example_inputs, compile_one, settings)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""

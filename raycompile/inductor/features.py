@@ -112,6 +112,7 @@ FEATURES = (
         "compiling backward graphs only at the first backward()",
         needs=("graph_store",),
     ),
+    Feature("pieces", ("pieces.hooks",), "compiling every graph whole"),
     Feature("memory_report", ("graphs.memory_report",), "recording no estimates of peak memory"),
     Feature(
         "worker_warmup", ("warmup.workers",), "starting workers only when a frame or a kernel needs them"
@@ -148,9 +149,12 @@ class Installation:
     missing: dict[Feature, str] = field(default_factory=dict)
     """The features that were left out, each with the cause."""
 
+    def has(self, name: str) -> bool:
+        return all(feature.name not in (name, CORE) for feature in self.missing)
+
     @property
     def has_core(self) -> bool:
-        return all(feature.name != CORE for feature in self.missing)
+        return self.has(CORE)
 
 
 _installing = threading.RLock()

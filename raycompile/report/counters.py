@@ -14,6 +14,9 @@ SLOWEST = 25
 FALLBACK = "fallback:"
 """The prefix that marks a fallback reason among the names of counters."""
 
+WHOLE = "whole:"
+"""The same, for a reason why a graph was not cut into pieces."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
@@ -49,6 +52,12 @@ class Stats:
     graphs_ahead: int = 0
     """Backward graphs whose code a second process generated."""
 
+    pieces_compiled: int = 0
+    """Distinct pieces of graphs that were compiled, or found in a cache."""
+
+    pieces_reused: int = 0
+    """Further uses of those pieces, which needed no compile."""
+
     retries: int = 0
     """Times that a job was sent again, after its worker or the cluster failed."""
 
@@ -57,6 +66,9 @@ class Stats:
 
     fallback_reasons: dict[str, int] = field(default_factory=dict)
     """How often each reason kept work off the cluster."""
+
+    whole_reasons: dict[str, int] = field(default_factory=dict)
+    """How often each reason kept a graph from being cut into pieces."""
 
     slowest: tuple[tuple[str, float], ...] = ()
     """The 25 slowest builds, slowest first: the kernel's name, and seconds."""
@@ -72,6 +84,7 @@ class Counters:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._reasons: Counter[str] = Counter()
+        self._whole: Counter[str] = Counter()
         self._slowest: list[tuple[float, str]] = []
         self._warned: set[str] = set()
         self._published: Counter[str] = Counter()
@@ -86,6 +99,10 @@ class Counters:
     def add_reason(self, reason: str) -> None:
         with self._lock:
             self._reasons[reason] += 1
+
+    def add_whole_graph(self, reason: str) -> None:
+        with self._lock:
+            self._whole[reason] += 1
 
     def add_local(self, reason: str) -> None:
         self.add("compiled_local")
@@ -103,11 +120,11 @@ class Counters:
         log.log(level, "raycompile: %s", message)
 
     def totals(self) -> Counter[str]:
-        """Every counter, and each fallback reason with the prefix FALLBACK."""
+        """Every counter, and each reason with its prefix."""
         with self._lock:
-            return self._counts + Counter(
-                {FALLBACK + reason: count for reason, count in self._reasons.items()}
-            )
+            reasons = {FALLBACK + reason: count for reason, count in self._reasons.items()}
+            reasons |= {WHOLE + reason: count for reason, count in self._whole.items()}
+            return self._counts + Counter(reasons)
 
     def take_increments(self) -> Counter[str]:
         """What was added to the totals since the last call."""
@@ -118,6 +135,7 @@ class Counters:
         with self._lock:
             return Stats(
                 fallback_reasons=dict(self._reasons),
+                whole_reasons=dict(self._whole),
                 slowest=tuple((kernel, seconds) for seconds, kernel in sorted(self._slowest, reverse=True)),
                 **self._counts,
             )

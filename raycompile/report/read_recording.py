@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypedDict, cast
 
 from raycompile.errors import RaycompileError
-from raycompile.report.counters import FALLBACK, SLOWEST, Stats
+from raycompile.report.counters import FALLBACK, SLOWEST, WHOLE, Stats
 from raycompile.report.write_recording import FORMAT, SUFFIX
 
 DRIVER = "driver"
@@ -105,6 +105,7 @@ class Report:
 
     counts: dict[str, int]
     fallbacks: dict[str, int]
+    whole_reasons: dict[str, int]
     waits: dict[str, float]
     slowest: list[SlowBuild]
     winners: list[Winner]
@@ -170,9 +171,8 @@ def _report(about: Header, events: defaultdict[str, list[_Event]]) -> Report:
         seconds=max((span.start + span.seconds for spans in lanes.values() for span in spans), default=0.0),
         compile_seconds=sum(event["seconds"] for event in events["step"] if event["depth"] == 0),
         counts={name: int(counts.get(name, 0)) for name in _COUNTERS},
-        fallbacks={
-            name.removeprefix(FALLBACK): int(counts[name]) for name in counts if name.startswith(FALLBACK)
-        },
+        fallbacks=_reasons(counts, FALLBACK),
+        whole_reasons=_reasons(counts, WHOLE),
         waits=dict(sorted(waits.items(), key=lambda pair: -pair[1])),
         slowest=[_slow_build(event) for event in builds[:SLOWEST]],
         # Only the last winner under each name is shown: the same GEMM in a later layer adds nothing.
@@ -180,6 +180,10 @@ def _report(about: Header, events: defaultdict[str, list[_Event]]) -> Report:
         memory=[_memory_estimate(event) for event in events["memory"]],
         lanes=lanes,
     )
+
+
+def _reasons(counts: dict[str, int], prefix: str) -> dict[str, int]:
+    return {name.removeprefix(prefix): int(counts[name]) for name in counts if name.startswith(prefix)}
 
 
 def _slow_build(event: _Event) -> SlowBuild:

@@ -13,6 +13,8 @@ _COUNTS = {
     "deduplicated": "Joined to another process's build",
     "graph_cache_hits": "Graph entries from the store",
     "graphs_ahead": "Backward graphs compiled ahead",
+    "pieces_compiled": "Distinct pieces of graphs",
+    "pieces_reused": "Further uses of those pieces",
     "benchmarked_remote": "Timed by actors",
     "benchmarked_local": "Timed in the process",
     "decisions_joined": "Tuning decisions taken from others",
@@ -79,6 +81,11 @@ def tables(report: Report) -> list[Table]:
             [(what, f"{s:.2f}") for what, s in report.waits.items()],
         ),
         Table("Fallbacks", ("Reason", "#Count"), [(why, f"{n:,}") for why, n in report.fallbacks.items()]),
+        Table(
+            "Graphs left whole",
+            ("Reason", "#Count"),
+            [(why, f"{n:,}") for why, n in report.whole_reasons.items()],
+        ),
         Table("Slowest kernels", ("Kernel", "#Seconds", "How", "Where"), slowest, "Nothing was built."),
         Table("Tuning winners", ("Choice", "Winner", "#ms", "#Candidates"), winners, "Nothing was tuned."),
         Table(

@@ -17,6 +17,7 @@ from raycompile.settings import resolve
 from tests.support import fake_gpu, kernels
 
 BY_NAME = {feature.name: feature for feature in (*features.FEATURES, *backend.EARLY_HOOKS)}
+QUICK = {"core", "cpp_kernels", "triton_kernels", "graph_store", "pieces", "frame_warmup"}
 DEPENDENTS = {
     "cpp_kernels": ["cutlass_rocm"],
     "triton_kernels": ["tuning", "backward_gemms"],
@@ -50,7 +51,9 @@ def take_away(monkeypatch):
         hook.install()
 
 
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize(
+    "name", [it if it in QUICK else pytest.param(it, marks=pytest.mark.slow) for it in BY_NAME]
+)
 def test_a_missing_target_costs_only_its_feature(on_cluster, take_away, warnings_given, request, name):
     raycompile.configure(fallback=BY_NAME[name].builds_kernels)
     target, x = take_away(name), torch.randn(100)

@@ -65,6 +65,48 @@ def test_ddp_and_fsdp2_on_two_ranks(run_python, tmp_path):
 
 
 @pytest.mark.slow
+def test_pieces_under_ddp_and_fsdp2(run_python, tmp_path):
+    script = f"""
+        import os
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] += os.environ["RANK"]
+        import raycompile, torch
+        from torch import distributed
+        from torch.distributed.fsdp import fully_shard
+        from tests.support.pieces import Stack, residual
+
+        raycompile.configure(pieces="on")
+        rank = int(os.environ["RANK"])
+        distributed.init_process_group("gloo", init_method="file://{tmp_path}/ranks", rank=rank, world_size=2)
+        mesh = distributed.init_device_mesh("cpu", (2,))
+
+        def losses(wrap, compile):
+            torch.manual_seed(0)
+            model = compile(wrap(Stack(residual)))
+            optimizer = torch.optim.SGD(model.parameters(), 0.5)
+            torch.manual_seed(rank)
+            for _ in range(3):
+                optimizer.zero_grad()
+                (loss := model(torch.randn(4, 8)).square().mean()).backward()
+                optimizer.step()
+                yield loss.item()
+
+        # With buckets this small, Dynamo would cut the graph itself.
+        ddp = lambda model: torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
+        for wrap in (ddp, lambda model: fully_shard(model, mesh=mesh)):
+            torch.compiler.reset()
+            before = raycompile.stats().pieces_reused
+            compiled = list(losses(wrap, lambda model: torch.compile(model, backend="raycompile")))
+            eager = list(losses(wrap, lambda model: model))
+            torch.testing.assert_close(compiled, eager, atol=1e-5, rtol=1e-4)
+            stats = raycompile.stats()
+            assert (stats.pieces_reused - before, stats.fallback_reasons) == (3, {{}}), stats
+        distributed.destroy_process_group()
+    """
+    both = 'RANK=0 "$0" "$1" & RANK=1 "$0" "$1" || { kill $!; exit 1; }; wait $!'
+    run_python(script, "sh", "-c", both, sys.executable, GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.slow
 def test_of_two_ranks_only_one_hits_and_a_new_machine_compiles_and_probes_nothing(run_python, tmp_path):
     script = f"""
         import os, subprocess, sys

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ray.util.metrics import Counter, Gauge, Metric
 
-from raycompile.report.counters import FALLBACK
+from raycompile.report.counters import FALLBACK, WHOLE
 
 
 @functools.cache
@@ -17,6 +17,8 @@ def count(increments: Mapping[str, int]) -> None:
     for name, amount in increments.items():
         if name.startswith(FALLBACK):
             _metric(Counter, "fallbacks", "reason").inc(amount, {"reason": name.removeprefix(FALLBACK)})
+        elif name.startswith(WHOLE):
+            _metric(Counter, "whole_graphs", "reason").inc(amount, {"reason": name.removeprefix(WHOLE)})
         else:
             _metric(Counter, name).inc(amount)
 

@@ -1,11 +1,9 @@
 """A job is changed in a way that torch's own keys miss, and starts again on a new machine."""
 
-import contextlib
 import functools
 
 import pytest
 import torch
-from torch import distributed
 from torch._inductor import decomposition, lowering
 from torch._inductor.fx_passes import post_grad
 from torch.testing import assert_close
@@ -13,6 +11,7 @@ from torch.testing import assert_close
 import raycompile
 from raycompile.inductor.core.store_client import StoreClient
 from raycompile.inductor.graphs import registered
+from tests.support.ranks import as_rank
 from tests.support.users import module
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
@@ -228,20 +227,6 @@ def test_a_fallback_in_the_place_of_a_lowering(new_machine, monkeypatch):
     )
     _, (code,) = torch._inductor.utils.run_and_get_code(compiled(torch.cos), x)
     assert "torch.ops.aten.cos.default(" in code
-
-
-@contextlib.contextmanager
-def as_rank(rank, ranks=2):
-    """torch's process group for tests, which has the ranks and no peers."""
-    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    _clear_sharding_prop_cache()  # It holds the meshes of the rank before.
-    distributed.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
-    try:
-        yield
-    finally:
-        distributed.destroy_process_group()
 
 
 def test_each_rank_keeps_its_own_part_of_a_dtensor_and_shares_equal_kernels(new_machine):
