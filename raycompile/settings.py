@@ -45,7 +45,7 @@ class Settings:
     """What becomes of a tuning candidate that times out: ``skip`` it, or ``raise``."""
 
     backward_ahead: bool = True
-    """Generate a large backward graph's code in a second process, during the forward graph's compile."""
+    """Let a graph actor compile a backward graph beside its forward. Off: training graphs stay here."""
 
     store: str = ""
     """A folder on the head node, or an fsspec URL. Unset: the user's cache folder on the head node."""

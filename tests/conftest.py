@@ -14,7 +14,7 @@ from raycompile.cluster.sidecar.private_instance import RAY_ENV
 from raycompile.report.counters import counters
 from raycompile.report.write_recording import recorder
 from raycompile.settings import Settings
-from tests.support.cluster import SHARED_TEMP, LocalCluster, eventually
+from tests.support.cluster import SHARED_TEMP, LocalCluster
 from tests.support.tiny_jobs import TinyJobs
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -158,25 +158,6 @@ def new_machine(empty_caches):
 def on_cluster(cluster, empty_caches):
     """Compiles go to the shared cluster, and anything that it does not do is an error."""
     raycompile.configure(address=cluster.address, fallback=False, worker_wait_s=120)
-
-
-@pytest.fixture
-def backward_ahead(monkeypatch, caplog):
-    """Any backward graph gets a helper, however small or slow. Returns a function that waits for its key."""
-    from raycompile.inductor.graphs.backward import LOGGER, eligibility, helper, hooks
-
-    caplog.set_level(logging.DEBUG, LOGGER)
-    monkeypatch.setattr(eligibility, "FEWEST_NODES", 0)
-    monkeypatch.setattr(eligibility, "FEWEST_CORES", 0)
-    monkeypatch.setattr(helper, "LEAST_SHARE", 0.001)
-
-    def started():
-        eventually(lambda: all(it.key or it.has_ended for it in hooks.pending_helpers))
-        return list(hooks.pending_helpers)
-
-    yield started
-    while hooks.pending_helpers:
-        hooks.pending_helpers.pop().stop()
 
 
 @pytest.fixture

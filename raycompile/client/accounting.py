@@ -14,11 +14,12 @@ from raycompile.system import machine
 log = logging.getLogger(__name__)
 
 _COUNTERS = {"store": "cache_hits", "joined": "deduplicated", "remote": "compiled_remote"}
+_GRAPH_COUNTERS = {"store": "graph_cache_hits", "joined": "deduplicated", "remote": "graphs_remote"}
 
 
 def built_by_cluster(ticket: Ticket, finished: Finished) -> None:
     how = "store" if finished.from_store else "joined" if finished.joined else "remote"
-    counters.add(_COUNTERS[how])
+    counters.add((_GRAPH_COUNTERS if ticket.order.job.is_graph else _COUNTERS)[how])
     _record(ticket, finished.outcome, how)
 
 
@@ -45,7 +46,7 @@ def failed(ticket: Ticket, outcome: Outcome) -> None:
 
 
 def _record(ticket: Ticket, outcome: Outcome, how: str) -> None:
-    if outcome.seconds and how != "failed":
+    if outcome.seconds and how != "failed" and not ticket.order.job.is_graph:
         counters.add_time(ticket.order.job.name, outcome.seconds)
     since_asked = time.monotonic() - ticket.builds[0].asked_at
     recorder.add(
@@ -56,6 +57,7 @@ def _record(ticket: Ticket, outcome: Outcome, how: str) -> None:
         lane=outcome.lane,
         since_asked=since_asked,
         batch_size=outcome.batch_size,
+        **({"is_graph": True} if ticket.order.job.is_graph else {}),
     )
 
 

@@ -25,7 +25,7 @@ from raycompile.client.calls import Calls, NoAnswerError
 from raycompile.client.connection import ClusterConnection
 from raycompile.client.local import LocalBuilders
 from raycompile.client.sidecar_process import SidecarProcess
-from raycompile.client.ticket import Build, BuildRequest, Ticket, ticket_name
+from raycompile.client.ticket import Build, BuildInProcessError, BuildRequest, Ticket, ticket_name
 from raycompile.jobs import archive, protocol
 from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.protocol import Finished, Notice, Priority, StartWorkers
@@ -112,8 +112,13 @@ class Client:
         return answer
 
     @property
+    def status(self) -> protocol.Status | None:
+        """None unless the cluster is up."""
+        return self._cluster.status
+
+    @property
     def is_up(self) -> bool:
-        return self._cluster.status is not None
+        return self.status is not None
 
     @property
     def is_open(self) -> bool:
@@ -244,15 +249,22 @@ class Client:
             elif isinstance(notice, protocol.Status):
                 counters.workers = max(notice.workers.values(), default=0)
             elif ticket := self._tickets.get(notice.ticket):
-                ticket.may_be_stored = False
-                if isinstance(notice, protocol.NotStored):
-                    continue
-                self._stalled_since, self._is_cluster_busy = self._clock.now(), False
-                ticket.started_at = self._clock.now() if isinstance(notice, protocol.Started) else None
-                if isinstance(notice, protocol.Requeued):
-                    counters.add("retries")
-                elif isinstance(notice, Finished):
-                    self._on_finished(ticket, notice)
+                self._on_job_notice(ticket, notice)
+
+    def _on_job_notice(self, ticket: Ticket, notice: protocol.JobNotice) -> None:
+        ticket.may_be_stored = False
+        for build in ticket.builds:
+            if build.order.on_notice is not None:
+                build.order.on_notice(notice)
+        if isinstance(notice, protocol.NotStored):
+            return
+        self._stalled_since, self._is_cluster_busy = self._clock.now(), False
+        is_running = isinstance(notice, protocol.Started | protocol.Progress)
+        ticket.started_at = self._clock.now() if is_running else None
+        if isinstance(notice, protocol.Requeued):
+            counters.add("retries")
+        elif isinstance(notice, Finished):
+            self._on_finished(ticket, notice)
 
     def _on_lost(self, cause: str) -> None:
         if was_up := self._cluster.status is not None:
@@ -279,7 +291,8 @@ class Client:
             accounting.built_by_cluster(ticket, finished)
             self._end(ticket, finished.outcome.seconds)
         else:
-            self._failed(ticket, finished.outcome, is_last=not ticket.order.settings.fallback)
+            has_last_try = ticket.order.settings.fallback and not ticket.order.job.is_graph
+            self._failed(ticket, finished.outcome, is_last=not has_last_try)
 
     def _on_local(self, ticket_id: int, outcome: Outcome, files: bytes) -> None:
         with_torch = self._local.release(ticket_id)
@@ -295,9 +308,7 @@ class Client:
                 return
             accounting.built_here(ticket, outcome, reason)
             if store := ticket.order.store:
-                self._calls.send(
-                    Put(store, store.name("kernels", ticket.order.job.key), files, False), Future()
-                )
+                self._calls.send(Put(store, ticket.order.job.name_in(store), files, False), Future())
             self._end(ticket, outcome.seconds)
 
     def _failed(self, ticket: Ticket, outcome: Outcome, is_last: bool) -> None:
@@ -371,6 +382,9 @@ class Client:
             if (found := fallback.find_cause(ticket, self._cluster, now, self._stalled_since)) is None:
                 continue
             reason, cause = found
+            if ticket.order.job.is_graph:  # Its asker has torch loaded, and compiles it as stock would.
+                self._end(ticket, BuildInProcessError(reason))
+                continue
             if not ticket.order.settings.fallback:
                 self._end(ticket, failures.without_fallback(f"Cannot build {ticket.order.job.name}: {cause}"))
                 continue

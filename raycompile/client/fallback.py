@@ -22,6 +22,9 @@ _LONGEST_BUILD_S = 1800.0
 
 _MOST_INTERRUPTIONS = 8
 
+_GRAPH_START_S = 0.3  # An idle graph actor has taken the job by then.
+_LONGEST_GRAPH_WAIT_S = 120.0
+
 
 class FallbackCause(NamedTuple):
     """Why a job is not left to the cluster."""
@@ -55,6 +58,19 @@ def _overdue(settings: Settings, running_s: float) -> FallbackCause | None:
     return None
 
 
+def _graph_cause(
+    ticket: Ticket, cluster: ClusterConnection, now: float, stalled_since: float
+) -> FallbackCause | None:
+    """An asker awaits a graph only when it has nothing else to do, so it soon takes that graph back."""
+    request = ticket.order
+    if ticket.awaited_at is None or now - ticket.awaited_at < max(request.worth_waiting_s, _GRAPH_START_S):
+        return None
+    patience_s = min(request.settings.patience_s, _LONGEST_GRAPH_WAIT_S)
+    if patience_s and now - max(ticket.awaited_at, stalled_since) < patience_s:
+        return None
+    return FallbackCause("cluster_busy" if cluster.has_workers(request.job.toolchain) else "no_worker_yet")
+
+
 def find_cause(
     ticket: Ticket, cluster: ClusterConnection, now: float, stalled_since: float
 ) -> FallbackCause | None:
@@ -84,6 +100,8 @@ def find_cause(
 
     if ticket.may_be_stored and now - (ticket.awaited_at or now) < _STORE_S:
         return None
+    if ticket.order.job.is_graph:
+        return _graph_cause(ticket, cluster, now, stalled_since)
     if settings.fallback and cluster.has_workers(toolchain):
         # Jobs that are not yet awaited fall back too, so a stuck queue is noticed before Inductor waits.
         since = stalled_since if ticket.awaited_at is None else min(stalled_since, ticket.awaited_at)

@@ -3,20 +3,12 @@
 import atexit
 import os
 import threading
-import weakref
-from typing import Protocol
 
 from raycompile.client.client import Client
 
 
-class Stoppable(Protocol):
-    """The owner of a helper process that must be ended at shutdown."""
-
-    def stop(self) -> None: ...
-
-
 class _Registry:
-    """The clients and helpers to close at exit."""
+    """The clients to close at exit."""
 
     def __init__(self) -> None:
         self.forget()
@@ -24,7 +16,6 @@ class _Registry:
     def forget(self) -> None:
         self.lock = threading.Lock()
         self.clients: dict[str | None, Client] = {}
-        self.helpers: weakref.WeakSet[Stoppable] = weakref.WeakSet()
 
 
 _registry = _Registry()
@@ -38,17 +29,9 @@ def client_for(address: str | None) -> Client:
         return client
 
 
-def adopt(helper: Stoppable) -> None:
-    """Have ``helper.stop`` called at shutdown."""
-    with _registry.lock:
-        _registry.helpers.add(helper)
-
-
 def close_all(wait_s: float = 10.0) -> None:
     with _registry.lock:
         clients, _registry.clients = _registry.clients, {}
-        for helper in _registry.helpers:
-            helper.stop()
     for client in clients.values():
         client.close(wait_s)
 

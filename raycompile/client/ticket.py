@@ -1,12 +1,13 @@
 """A client's record of one job, and the future that its caller holds."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job, Outcome
-from raycompile.jobs.protocol import Priority, Submit
+from raycompile.jobs.protocol import JobNotice, Priority, Submit
 from raycompile.jobs.store_spec import StoreSpec
 from raycompile.settings import Settings
 
@@ -27,6 +28,12 @@ class BuildRequest:
     """Where to save the job if it crashes or hangs."""
 
     store: StoreSpec | None = None
+
+    worth_waiting_s: float = 0.0
+    """For a graph: how long an awaited job may wait for an actor before the asker would be faster."""
+
+    on_notice: Callable[[JobNotice], None] | None = None
+    """Called on the client's thread, with what the cluster says of the job."""
 
 
 class Build(Future[float]):

@@ -16,7 +16,7 @@ from raycompile.inductor.core import context, options
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.gc_thresholds import collecting_less
 from raycompile.inductor.warmup.frame_key import describe, frame_key
-from raycompile.inductor.warmup.requests import Warmup
+from raycompile.inductor.warmup.requests import Warmup, tracing
 from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.settings import OPTION_PREFIX, Settings, misspelt_variables, resolve
@@ -50,6 +50,7 @@ class Backend:
         if not _hooks_are_in(settings):
             return compile_fx(graph, example_inputs, config_patches=stock.config, **named)
 
+        from raycompile.inductor import pipeline
         from raycompile.inductor.warmup import small_graphs
 
         compilation = Compilation(settings, stock.config.get("compile_threads"))
@@ -63,14 +64,7 @@ class Backend:
         def compile_one(graph: GraphModule, inputs: Sequence[object]) -> Any:
             return compile_fx(graph, inputs, inner_compile, config_patches=stock.config, **named)
 
-        # A hit in AOTAutograd's cache loads kernels without calling inner_compile.
-        with compilation.kept_open(), context.entered(compilation), collecting_less():
-            if not features.install().has("pieces"):
-                return compile_one(graph, example_inputs)
-            from raycompile.inductor.pieces import compiler
-
-            with torch._inductor.config.patch(stock.config):
-                return compiler.compile_graph(graph, example_inputs, compile_one, settings)
+        return pipeline.compile_graph(compilation, graph, example_inputs, stock.config, compile_one)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -171,7 +165,8 @@ def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object
             warmup = _warm(stock, settings, frame)
         except Exception:
             log.debug("cannot start the cluster early", exc_info=True)
-        compiled = original(*args, **kwargs)
+        with context.bound(tracing, warmup):
+            compiled = original(*args, **kwargs)
     if warmup is not None:
         warmup.mark()
     return compiled
@@ -180,7 +175,7 @@ def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object
 def _warm(stock: StockWrapper, settings: Settings, frame: Mapping[str, Any]) -> Warmup | None:
     with torch._inductor.config.patch(stock.config):
         key = repr((settings.namespace_or_user, stock.config, frame_key(frame["code"], frame["locals"])))
-        warmup = Warmup(Compilation(settings), key)  # The sidecar starts while the hooks go in.
+        warmup = Warmup(Compilation(settings), key, stock.config)  # The sidecar starts meanwhile.
         if not features.install().has_core:
             return None
         from raycompile.inductor.warmup import workers

@@ -23,7 +23,7 @@ class Feature:
     """Users see it in ``fallback_reasons`` and in ``raycompile doctor``."""
 
     modules: tuple[str, ...]
-    """Below this package. Each has a list ``HOOKS``. It is imported late, so a failed import is contained."""
+    """Below this package. Most have a list ``HOOKS``. They are imported late, to contain a failed import."""
 
     without_it: str
     """What happens instead, for the user to read."""
@@ -37,7 +37,8 @@ class Feature:
     """Without it ordinary kernels are built here, which is an error when ``fallback`` is off."""
 
     def hooks(self) -> list[Hook]:
-        return [hook for name in self.modules for hook in importlib.import_module(_full_name(name)).HOOKS]
+        modules = (importlib.import_module(_full_name(name)) for name in self.modules)
+        return [hook for module in modules for hook in getattr(module, "HOOKS", ())]
 
 
 FEATURES = (
@@ -107,11 +108,18 @@ FEATURES = (
         needs=(CORE, "timing_checks"),
     ),
     Feature(
-        "backward_ahead",
-        ("graphs.backward.hooks",),
-        "compiling backward graphs only at the first backward()",
-        needs=("graph_store",),
+        "graph_actors",
+        ("graphs.remote.hooks", "graphs.remote.dispatch"),
+        "compiling every graph in this process",
+        needs=("graph_store", "cpp_kernels"),
     ),
+    Feature(
+        "graph_warmup",
+        ("warmup.graph_actors",),
+        "starting graph actors only once Dynamo has traced a graph",
+        needs=("graph_actors",),
+    ),
+    Feature("enabled_backend", ("pipeline",), "compiling graphs whole and in this process under enable()"),
     Feature("pieces", ("pieces.hooks",), "compiling every graph whole"),
     Feature("memory_report", ("graphs.memory_report",), "recording no estimates of peak memory"),
     Feature(
@@ -127,10 +135,12 @@ STOCK_WRAPPER = Feature("stock_wrapper", (), "using torch's generic wrapper for 
 WRAPPING_ORDER = {
     # The graph's facts go last, since the store looks the finished key up.
     "torch._inductor.codecache:compiled_fx_graph_hash": ("graphs.graph_keys", "graphs.donated_buffers"),
-    # A graph that comes from a helper needs no head start for its workers.
-    "torch._inductor.compile_fx:fx_codegen_and_compile": ("graphs.backward.hooks", "warmup.workers"),
-    # Both only read the result.
-    "torch._inductor.compile_fx:partition_fn": ("tuning.backward_gemms", "graphs.backward.hooks"),
+    # A graph that has come from an actor needs no new key, and no look-up in the store.
+    "torch._functorch._aot_autograd.autograd_cache:autograd_cache_key": (
+        "graphs.remote.hooks",
+        "graphs.graph_keys",
+    ),
+    "torch._inductor.codecache:GuardedCache.find_guarded_entry": ("graphs.remote.hooks", "graphs.cache"),
     # Tuning looks at the kernels after the wait has loaded them.
     "torch._inductor.async_compile:AsyncCompile.wait": ("tuning.at_first_launch", "lifecycle"),
     # Candidates are built only if no other rank's timings can be used.

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+GPU_MODEL_VARIABLE = "RAYCOMPILE_GPU_MODEL"
+"""In the toolchain of a GPU's graphs. A graph actor needs the model before it imports torch."""
+
 _TRITON_PREFIXES = (
     "TRITON_",
     "MLIR_",
@@ -39,10 +42,21 @@ _CPP = (
     "NVCC_APPEND_FLAGS",
 )
 
+# Most of these only give options their defaults, and a graph's job carries the options themselves.
+_GRAPH_PREFIXES = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_CUDNN_", "TORCH_LINEAR_", "AOT_", "ATEN_")
+_GRAPH_LOCAL_PREFIXES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCHINDUCTOR_COMPILE_THREADS",
+    "TORCHINDUCTOR_WORKER_",
+    "TORCHINDUCTOR_REDIS_",
+)
+
 
 def affects(kind: str, variable: str) -> bool:
     if kind == "cpp":
         return variable in _CPP
+    if kind == "graph":
+        return variable.startswith(_GRAPH_PREFIXES) and not variable.startswith(_GRAPH_LOCAL_PREFIXES)
     return variable.startswith(_TRITON_PREFIXES) and not variable.startswith(_TRITON_LOCAL_PREFIXES)
 
 

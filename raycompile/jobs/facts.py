@@ -48,6 +48,8 @@ def probe(name: str, places: Places) -> str:
             return _version(places.torch, "version.py")
         case "torch build":
             return _torch_build(places.torch)
+        case "torch source":
+            return _content(places.torch, (".py",))
         case "torch headers":
             return _content(os.path.join(places.torch, "include"))
         case "triton":
@@ -70,12 +72,28 @@ def probe(name: str, places: Places) -> str:
             return _compiler_build(shutil.which("gcc") or "")
         case "native CPU":
             return hashlib.sha256(repr(native_flags(places.compiler)).encode()).hexdigest()[:12]
+        case "CPU flags":
+            return digests.short(cpu_flags())
+        case "C compiler":
+            return "present" if c_compiler() else _MISSING
+        case "Python version":
+            return ".".join(platform.python_version_tuple()[:2])
         case "C library":
             return " ".join(platform.libc_ver())
         case "Python":
             has_headers = Path(places.python_include, "Python.h").exists()
             return str(sysconfig.get_config_var("SOABI")) + ("" if has_headers else " without headers")
     raise ValueError(f"unknown fact {name!r}")
+
+
+def c_compiler() -> str | None:
+    return shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
+
+
+@functools.cache
+def cpu_flags() -> str:
+    with open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
 
 
 def forget() -> None:

@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass
 
+from raycompile.jobs.store_spec import Name, StoreSpec
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.jobs.trial import Timing, Trial
 
@@ -71,22 +72,46 @@ class CppBatch:
 
 
 @dataclass(frozen=True)
+class GraphBuild:
+    """One of Dynamo's graphs, or a piece of one, for AOTAutograd and Inductor. It holds no tensor's data."""
+
+    snapshot: bytes
+    """The graph, its inputs' shapes and the state of the asker's process, in a pickle."""
+
+    code: str
+    """The graph as Python, for people to read."""
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return {"graph.py": self.code}
+
+
+@dataclass(frozen=True)
 class Job:
-    """One unit of work for a worker: a build or a timing."""
+    """One unit of work for a worker: a build, a timing or a graph."""
 
     key: str
     """Equal keys give interchangeable results."""
 
     name: str
     toolchain: Toolchain
-    build: TritonBuild | CppBuild | CppBatch | Trial
+    build: TritonBuild | CppBuild | CppBatch | Trial | GraphBuild
 
     batch: str = ""
     """Jobs with the same non-empty value can be built in one run of the compiler."""
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.build.sources.values()))
+        pickled = self.build.snapshot if isinstance(self.build, GraphBuild) else b""
+        return len(pickled) + sum(map(len, self.build.sources.values()))
+
+    @property
+    def is_graph(self) -> bool:
+        return isinstance(self.build, GraphBuild)
+
+    def name_in(self, store: StoreSpec) -> Name:
+        """Where a store keeps the result."""
+        return store.name("graphs" if self.is_graph else "kernels", self.key)
 
 
 class Verdict(enum.Enum):

@@ -12,6 +12,9 @@ from raycompile.jobs.toolchain import Toolchain
 WARM_WORKERS = 8
 """How many keep up with one process's codegen. More start when jobs queue, and each holds about 100 MB."""
 
+SPARE_FROM_CORES = 4
+"""A host with fewer is busy enough with the user's process and its kernels."""
+
 
 class Priority(enum.IntEnum):
     """The order in which jobs are built, lowest first."""
@@ -120,10 +123,21 @@ class Status:
     trouble: str = ""
     """Why the last worker failed to start, if it did."""
 
+    has_spare_cores: bool = False
+    """Whether a graph actor could work without slowing the client's own process and its builds."""
+
 
 @dataclass(frozen=True)
 class Started:
     ticket: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a running job has made so far. It is only a head start: the result has all of it too."""
+
+    ticket: int
+    parts: tuple[bytes, ...]
 
 
 @dataclass(frozen=True)
@@ -197,4 +211,5 @@ class Reply:
     error: str = ""
 
 
-Notice = Status | Started | Requeued | Finished | NotStored | StoreTrouble | NoClusterFound | Reply | Lost
+JobNotice = Started | Progress | Requeued | Finished | NotStored
+Notice = JobNotice | Status | StoreTrouble | NoClusterFound | Reply | Lost

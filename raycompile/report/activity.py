@@ -27,6 +27,10 @@ def current_step() -> str:
     return _thread.steps[-1] if _thread.steps else ""
 
 
+def outermost_step() -> str:
+    return _thread.steps[0] if _thread.steps else ""
+
+
 @contextlib.contextmanager
 def step(name: str) -> Iterator[None]:
     outer, began = _thread.steps, time.monotonic()

@@ -49,8 +49,11 @@ class Stats:
     graph_cache_hits: int = 0
     """Graph entries served by the cluster's store. A training graph has three."""
 
+    graphs_remote: int = 0
+    """Graphs and pieces that a graph actor compiled for this process."""
+
     graphs_ahead: int = 0
-    """Backward graphs whose code a second process generated."""
+    """Backward graphs whose code came from a graph actor, with their forward graph's."""
 
     pieces_compiled: int = 0
     """Distinct pieces of graphs that were compiled, or found in a cache."""

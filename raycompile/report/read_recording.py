@@ -157,7 +157,8 @@ def _report(about: Header, events: defaultdict[str, list[_Event]]) -> Report:
     for event in events["wait"]:
         waits[event["name"]] += event["seconds"]
     lanes = _lanes(events)
-    builds = sorted((it for it in events["build"] if it["seconds"]), key=lambda event: -event["seconds"])
+    kernels = (it for it in events["build"] if it["seconds"] and not it.get("is_graph"))
+    builds = sorted(kernels, key=lambda event: -event["seconds"])
     return Report(
         about=Header(
             format=about["format"],

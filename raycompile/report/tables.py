@@ -12,6 +12,7 @@ _COUNTS = {
     "cache_hits": "Served by the store",
     "deduplicated": "Joined to another process's build",
     "graph_cache_hits": "Graph entries from the store",
+    "graphs_remote": "Graphs compiled by actors",
     "graphs_ahead": "Backward graphs compiled ahead",
     "pieces_compiled": "Distinct pieces of graphs",
     "pieces_reused": "Further uses of those pieces",

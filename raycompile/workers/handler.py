@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _HANDLERS: dict[ToolchainKind, str] = {
     "cpp": "raycompile.workers.cpp_build:CppHandler",
     "triton": "raycompile.workers.triton_build:TritonHandler",
     "tuning": "raycompile.inductor.worker.timing_handler:TimingHandler",
+    "graph": "raycompile.inductor.worker.graph_handler:GraphHandler",
 }
 
 
@@ -33,7 +35,7 @@ class Setup:
     places: Places
 
     with_torch: bool
-    """Whether a Triton kernel may import the real torch. Otherwise it gets stubs."""
+    """For a last try or a replay. A Triton kernel gets the real torch, not stubs, and a graph no fork."""
 
     scratch: str
     """A folder for the worker to create. Its owner removes it."""
@@ -50,6 +52,9 @@ class Handler(abc.ABC):
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+
+        self.report: Callable[[bytes], None] = lambda part: None
+        """Tells the job's askers of a part that is ready before the rest."""
 
         self.lasting_temp = Path(tempfile.gettempdir())
         """The machine's own temp folder, for files that outlive this worker."""

@@ -27,6 +27,7 @@ def main(fd: int) -> None:
         handler = start_handler(setup := owner.recv())
         if setup.kind != "tuning":
             lower_priority()  # A driver or a timer on the same cores is the critical path.
+        handler.report = owner.send
         owner.send(None)
         while True:
             outcome, packed = handler.do(owner.recv())

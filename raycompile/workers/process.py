@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.toolchain import MismatchError, Toolchain
@@ -19,6 +20,8 @@ _START_TIMEOUT_S = 300.0
 
 # LLVM's heap only grows, so a child is replaced once it has grown this much since its first job.
 _MAX_GROWTH_BYTES = 32 * 2**20
+
+OnPart = Callable[[bytes], None]
 
 
 class BuilderError(Exception):
@@ -47,13 +50,18 @@ class _Child:
         self.is_ready = False
         self.first_size: int | None = None
 
-    def call(self, message: object, timeout_s: float) -> object:
+    def call(self, message: object, timeout_s: float, on_part: OnPart | None = None) -> object:
+        """The time starts again with each part that the child reports."""
         self._helper.output.truncate(0)
         connection = self._helper.connection
         connection.deadline = time.monotonic() + timeout_s
         try:
             connection.send(message)
-            return connection.recv()
+            while isinstance(answer := connection.recv(), bytes):
+                connection.deadline = time.monotonic() + timeout_s
+                if on_part is not None:
+                    on_part(answer)
+            return answer
         except TimeoutError:
             raise BuilderError(Verdict.TIMED_OUT, tail(self._helper.output)) from None
         except (EOFError, OSError):
@@ -113,7 +121,7 @@ class Builder:
             return Outcome(Verdict.LOST, self._host, detail=f"The builder did not start. {error}")
         return None
 
-    def build(self, job: Job, timeout_s: float) -> tuple[Outcome, bytes]:
+    def build(self, job: Job, timeout_s: float, on_part: OnPart | None = None) -> tuple[Outcome, bytes]:
         """The outcome, and the archive of the job's files."""
         if problem := self.prepare():
             return problem, b""
@@ -121,7 +129,7 @@ class Builder:
         assert child is not None
         start = time.monotonic()
         try:
-            answer = child.call(job, timeout_s)
+            answer = child.call(job, timeout_s, on_part)
         except BuilderError as error:
             self.close()
             return Outcome(error.verdict, self._host, time.monotonic() - start, str(error)), b""

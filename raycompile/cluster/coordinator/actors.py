@@ -1,6 +1,7 @@
 """The compile and tuning actors. Each works in a child process, so that no job can crash the actor."""
 
 import os
+import queue
 import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,11 +20,12 @@ _QUERY_S = 60.0  # nvidia-smi hangs on a GPU that has fallen off the bus.
 
 
 class CompileActor:
-    """Holds one of Ray's CPUs, and builds jobs on it."""
+    """Builds one job at a time. One for kernels holds one of Ray's CPUs, and one for graphs only memory."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._builders: dict[Toolchain, Builder] = {}
+        self._parts: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def __repr__(self) -> str:
         """Ray's dashboard shows this."""
@@ -38,7 +40,9 @@ class CompileActor:
         """The outcome and the files of each job. If a run that they shared fails, there is one outcome."""
         builder = self._builder(jobs[0].toolchain)
         if len(jobs) == 1 or not jobs[0].batch:
-            outcomes, archives = zip(*(builder.build(job, timeout_s) for job in jobs), strict=True)
+            outcomes, archives = zip(
+                *(builder.build(it, timeout_s, self._parts.put) for it in jobs), strict=True
+            )
             return outcomes, archives
         batch = CppBatch(tuple(job.build for job in jobs if isinstance(job.build, CppBuild)))
         outcome, files = builder.build(replace(jobs[0], build=batch), timeout_s)
@@ -46,6 +50,10 @@ class CompileActor:
             return [outcome], []
         share = replace(outcome, seconds=outcome.seconds / len(jobs), batch_size=len(jobs))
         return [share] * len(jobs), list(archive.unpack(files).values())
+
+    def progress(self) -> tuple[bytes, ...]:
+        """The parts that the running job has reported since the last call. It runs on another thread."""
+        return tuple(self._parts.get() for _ in range(self._parts.qsize()))
 
     def precompile(self, header: Job) -> None:
         build_aside(header)

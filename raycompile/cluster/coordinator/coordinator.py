@@ -131,7 +131,8 @@ class Coordinator:
                     state.has_notices.set()
                     self._scale()
                 case Submit():
-                    workers, _ = state.warm.get(request.job.toolchain, (WARM_WORKERS, until))
+                    usual = 1 if request.job.is_graph else WARM_WORKERS
+                    workers, _ = state.warm.get(request.job.toolchain, (usual, until))
                     state.warm[request.job.toolchain] = (min(workers, request.max_workers), until)
                     if finished := self._recent.on_submit(client, request, now):
                         self._notify(client, finished)
@@ -218,6 +219,7 @@ class Coordinator:
             workers_here=self._queue.workers_on(state.node),
             unfit={need.toolchain: why for need in needs if (why := self._fleet.unfit_everywhere(need))},
             trouble=self._fleet.trouble(state.pool),
+            has_spare_cores=self._fleet.has_spare_cores(state.node),
         )
 
     def _notify(self, client: str, notice: Notice) -> None:

@@ -1,8 +1,10 @@
-"""The coordinator's compile actors: started on demand, watched, replaced, and let go when idle."""
+"""The coordinator's compile and graph actors: started on demand, watched, replaced, and let go when idle."""
 
 import asyncio
+import contextlib
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,11 +15,15 @@ from ray.exceptions import OutOfMemoryError, RayError
 from raycompile.cluster.coordinator.actors import CompileActor
 from raycompile.cluster.coordinator.ray_types import ActorHandle, NodeInfo
 from raycompile.cluster.coordinator.tasks import spawn
+from raycompile.cluster.scheduling import placement
 from raycompile.cluster.scheduling.queue import Assignment, Need, Pool, Queue
 from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.protocol import SPARE_FROM_CORES
 from raycompile.system.clock import AwakeClock
 
 IDLE_S = 10.0
+GRAPH_IDLE_S = 60.0  # A new one takes seconds to import torch.
+_PROGRESS_S = 0.1
 _IDLE_WHEN_OTHERS_WAIT_S = 1.0
 _WASTED_S = 5.0
 _PING_AFTER_S = 3.0
@@ -45,6 +51,9 @@ class _Worker:
     node: str | None = None
     """The id of the actor's node. None until the actor is ready."""
 
+    placed_on: str | None = None
+    """For a graph actor: the node that it was asked for on."""
+
     pinged_at: float | None = None
 
     headers: set[str] = field(default_factory=set)
@@ -61,6 +70,7 @@ class Fleet:
         self._workers: dict[int, _Worker] = {}
         self._ids = itertools.count()
         self._cpus: dict[str, int] = {}
+        self._memory: dict[str, float] = {}
         self._hosts: dict[str, str] = {}
         self._failed_starts: dict[Pool, tuple[float, str]] = {}
 
@@ -71,13 +81,24 @@ class Fleet:
         self._hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
         self._cpus = {node: count for node, count in cpus.items() if count}
+        self._memory = {node["NodeID"]: node["Resources"].get("memory", 0) for node in nodes}
+
+    def has_spare_cores(self, askers_node: str) -> bool:
+        return any(node != askers_node or cpus >= SPARE_FROM_CORES for node, cpus in self._cpus.items())
 
     def unfit_everywhere(self, need: Need) -> str | None:
         """Why no node can meet ``need``, once each has been asked."""
         unfit = self._queue.unfit.get(need, {})
         if self._cpus and all(node in unfit for node in self._cpus):
             return unfit[next(iter(self._cpus))]
+        if self._cpus and need.pool.is_for_graphs and not any(self._room_for_graphs(need).values()):
+            return "no node has enough memory for a graph actor"
         return None
+
+    def _room_for_graphs(self, need: Need) -> Counter[str]:
+        fit = self._cpus.keys() - self._queue.unfit.get(need, {}).keys()
+        room = {it: placement.room_on_node(self._cpus[it], self._memory[it], need.pool.memory) for it in fit}
+        return Counter(room)
 
     def trouble(self, runtime_env: str) -> str:
         """Why the last actor with this ``runtime_env`` failed to start, or an empty string."""
@@ -137,10 +158,13 @@ class Fleet:
         starved_pools = {need.pool for need in queued}
         for worker in list(self._workers.values()):
             idle_s = 0.0 if self._queue.is_busy(worker.id) else now - worker.used_at
-            blocks_others = worker.node is not None and bool(starved_pools - {worker.pool})
-            if idle_s > (_IDLE_WHEN_OTHERS_WAIT_S if blocks_others else IDLE_S) and (
-                blocks_others or worker not in kept
-            ):
+            # Graph actors compete only with each other, for room, and the rest only for CPUs.
+            rivals = {it for it in starved_pools if it.is_for_graphs == worker.pool.is_for_graphs}
+            if worker.node is not None and rivals - {worker.pool}:
+                limit_s = _IDLE_WHEN_OTHERS_WAIT_S
+            else:
+                limit_s = math.inf if worker in kept else GRAPH_IDLE_S if worker.placed_on else IDLE_S
+            if idle_s > limit_s:
                 self._remove(worker, "it was idle")
 
     def watch(self) -> None:
@@ -149,6 +173,8 @@ class Fleet:
         ping_after_s = max(_PING_AFTER_S, len(self._workers) / _MOST_PINGS_A_SECOND)
         for worker in list(self._workers.values()):
             if worker.node is None:
+                if worker.placed_on and worker.placed_on not in self._cpus:  # Ray would wait for ever.
+                    self._remove(worker, "its node has gone")
                 continue
             if worker.pinged_at is not None and now - max(worker.pinged_at, worker.heard_at) > _ANSWER_S:
                 self._remove(worker, f"The worker did not answer for {_ANSWER_S:.0f} s.")
@@ -162,41 +188,34 @@ class Fleet:
     def _may_serve(worker: _Worker, need: Need, excluded_nodes: frozenset[str]) -> bool:
         if worker.pool != need.pool:
             return False
-        return (
-            excluded_nodes <= worker.excluded_nodes
-            if worker.node is None
-            else worker.node not in excluded_nodes
-        )
+        node = worker.node or worker.placed_on
+        return excluded_nodes <= worker.excluded_nodes if node is None else node not in excluded_nodes
 
     def _start(self, need: Need, excluded_nodes: frozenset[str], count: int) -> list[_Worker]:
         now = self._clock.now()
         if need.pool in self._failed_starts and now - self._failed_starts[need.pool][0] < _RETRY_START_S:
             return []
-        options = {
-            "num_cpus": 1,
-            "max_concurrency": 2,
-            "runtime_env": json.loads(need.runtime_env),
-            "memory": need.pool.memory or None,
-            "label_selector": {"ray.io/node-id": f"!in({','.join(sorted(excluded_nodes))})"}
-            if excluded_nodes
-            else None,
-        }
-        started = []
-        for _ in range(count):
-            name = f"compile-{(number := next(self._ids))}"
-            worker = _Worker(
-                number,
-                name,
-                _RemoteActor.options(**options).remote(name),
-                need.pool,
-                excluded_nodes,
-                now,
-                now,
-            )
-            self._workers[worker.id] = worker
-            spawn(self._prepare(worker, need))
-            started.append(worker)
-        return started
+        if not need.pool.is_for_graphs:
+            elsewhere = f"!in({','.join(sorted(excluded_nodes))})" if excluded_nodes else None
+            return [self._start_one(need, excluded_nodes, elsewhere) for _ in range(count)]
+        room = self._room_for_graphs(need) - Counter(it.placed_on or "" for it in self._workers.values())
+        return [self._start_one(need, excluded_nodes, node) for node in placement.spread(count, room)]
+
+    def _start_one(self, need: Need, excluded_nodes: frozenset[str], where: str | None) -> _Worker:
+        """``where`` is a condition on the node's id, as Ray's label selectors have it."""
+        is_for_graphs, number, now = need.pool.is_for_graphs, next(self._ids), self._clock.now()
+        name = f"{'graph' if is_for_graphs else 'compile'}-{number}"
+        actor = _RemoteActor.options(
+            num_cpus=0 if is_for_graphs else 1,
+            max_concurrency=3 if is_for_graphs else 2,
+            runtime_env=json.loads(need.runtime_env),
+            memory=need.pool.memory or None,
+            label_selector={"ray.io/node-id": where} if where else None,
+        ).remote(name)
+        self._workers[number] = worker = _Worker(number, name, actor, need.pool, excluded_nodes, now, now)
+        worker.placed_on = where if is_for_graphs else None
+        spawn(self._prepare(worker, need))
+        return worker
 
     async def _prepare(self, worker: _Worker, need: Need) -> None:
         try:
@@ -221,6 +240,8 @@ class Fleet:
         worker.used_at = self._clock.now()
         # Two results, so that the files go to the sidecars without being unpacked here.
         reply, archives = worker.actor.build.remote(assignment.jobs, assignment.timeout_s)
+        if worker.pool.is_for_graphs:
+            spawn(self._relay_progress(worker, worker.used_at))
         try:
             outcomes = await reply
         except RayError as error:
@@ -232,6 +253,17 @@ class Fleet:
             worker.used_at = worker.heard_at = self._clock.now()
             self._queue.finish(worker.id, [replace(it, worker=worker.name) for it in outcomes], archives)
             self.dispatch()
+
+    async def _relay_progress(self, worker: _Worker, started_at: float) -> None:
+        def is_running() -> bool:
+            return worker.id in self._workers and worker.used_at == started_at
+
+        with contextlib.suppress(RayError):  # The build's own error says more.
+            await worker.actor.progress.remote()  # Drops what is left of an earlier job.
+            while is_running():
+                if (parts := await worker.actor.progress.remote()) and is_running():
+                    self._queue.report(worker.id, parts)
+                await asyncio.sleep(_PROGRESS_S)
 
     async def _ping(self, worker: _Worker) -> None:
         try:

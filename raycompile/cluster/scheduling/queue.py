@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from raycompile.jobs.job import Job, Outcome, Verdict
-from raycompile.jobs.protocol import Finished, Notice, Priority, Requeued, Started, Submit
+from raycompile.jobs.protocol import Finished, Notice, Priority, Progress, Requeued, Started, Submit
 from raycompile.jobs.toolchain import Toolchain
 
 MAX_TRIES = {Verdict.CRASHED: 3, Verdict.LOST: 8}
@@ -30,6 +30,7 @@ class Pool(NamedTuple):
 
     runtime_env: str
     memory: int = 0
+    is_for_graphs: bool = False
 
 
 class Need(NamedTuple):
@@ -40,7 +41,7 @@ class Need(NamedTuple):
 
     @property
     def pool(self) -> Pool:
-        return Pool(self.runtime_env, self.toolchain.memory)
+        return Pool(self.runtime_env, self.toolchain.memory, self.toolchain.kind == "graph")
 
 
 class Assignment(NamedTuple):
@@ -183,6 +184,11 @@ class Queue:
                 assignments.append(self._start(worker, waiter, entries))
         return assignments
 
+    def report(self, worker: int, parts: tuple[bytes, ...]) -> None:
+        """Pass on what a worker's job has made so far."""
+        for waiter in self._runs[worker].entries[0].waiters if worker in self._runs else ():
+            self._notify(waiter.client.name, Progress(waiter.ticket, parts))
+
     def finish(self, worker: int, outcomes: Sequence[Outcome], archives: object = None) -> None:
         """End a worker's run. One outcome for several jobs means a failed batch, which costs no try."""
         entries, chosen, timeout_s = self._runs.pop(worker)
@@ -232,7 +238,9 @@ class Queue:
         return sum(count for site, count in self._worker_counts.items() if self._fits(site, need))
 
     def workers_on(self, node: str) -> int:
-        return sum(count for site, count in self._worker_counts.items() if site.node == node)
+        """How many of the node's CPUs are held by workers."""
+        counts = self._worker_counts.items()
+        return sum(count for site, count in counts if site.node == node and not site.pool.is_for_graphs)
 
     def open_jobs(self, name: str) -> int:
         return len(self._clients[name].waiters)
@@ -280,7 +288,7 @@ class Queue:
         """When jobs outnumber free workers, several share a run of the compiler or a call through Ray."""
         first, need, client = chosen.entry, chosen.need, chosen.client
         most = MAX_BATCH if first.job.batch else min(MAX_BATCH, len(self._sites) // _WORKERS_PER_BATCHED_JOB)
-        if most < 2 or first.never_batch:
+        if most < 2 or first.never_batch or first.job.is_graph:
             return []
         lane = self._turns[chosen.priority][client][need]
         idle = sum(len(workers) for site, workers in self._idle.items() if self._fits(site, need))

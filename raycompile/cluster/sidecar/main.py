@@ -51,7 +51,8 @@ from raycompile.workers.process import build_aside
 _T = TypeVar("_T")
 
 # The limits for each try at fetching a result. The first is short, since the node that holds the result may
-# have frozen, and another can build it again. The second is for a result that is slow to arrive.
+# have frozen, and another can build it again. The second is for a result that is slow to arrive, and for a
+# graph, which may be large and takes long to compile again.
 _FETCH_S = 15.0, 100.0
 
 _SEND_S = 120.0
@@ -196,7 +197,7 @@ class Sidecar:
             served = set()
             for spec in {submit.store for submit in submits if submit.store is not None}:
                 wanted = [submit for submit in submits if submit.store == spec]
-                values = self._store.get(spec, [spec.name("kernels", submit.job.key) for submit in wanted])
+                values = self._store.get(spec, [submit.job.name_in(spec) for submit in wanted])
                 hits = {
                     submit.ticket
                     for submit, value in zip(wanted, values, strict=True)
@@ -267,10 +268,11 @@ class Sidecar:
         outcome, is_last_try = finished.outcome, submit.ticket in self._refetched
         self._refetched.discard(submit.ticket)
         try:
-            files = ray.get(finished.archive, timeout=_FETCH_S[is_last_try])[finished.position]
+            timeout_s = _FETCH_S[is_last_try or submit.job.is_graph]
+            files = ray.get(finished.archive, timeout=timeout_s)[finished.position]
             archive.install(files, submit.destination)
             if submit.store is not None and (finished.is_late or not finished.joined):
-                self._store.put(submit.store, submit.store.name("kernels", submit.job.key), files)
+                self._store.put(submit.store, submit.job.name_in(submit.store), files)
         except RayError as error:
             if not is_last_try:
                 self._refetched.add(submit.ticket)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
@@ -38,11 +39,17 @@ class Builds:
         """
         if (build := self._failed.get((job.key, destination.folder))) is not None:
             return build
+        request = self.request(job, destination, priority, is_candidate)
+        return self.send(replace(request, store=None) if afresh else request)
+
+    def request(
+        self, job: Job, destination: Destination, priority: Priority, is_candidate: bool
+    ) -> BuildRequest:
         failures_folder = os.path.join(cache_dir(), "raycompile-failures")
-        store = None if afresh or self._store.is_skipped_for_now else self._store.spec
-        request = BuildRequest(
-            job, destination, self._settings, priority, is_candidate, failures_folder, store
-        )
+        store = None if self._store.is_skipped_for_now else self._store.spec
+        return BuildRequest(job, destination, self._settings, priority, is_candidate, failures_folder, store)
+
+    def send(self, request: BuildRequest) -> Build:
         self._pending.add(new := self.client.submit(request))
         new.add_done_callback(lambda _: self._on_done(new))
         return new
@@ -51,6 +58,9 @@ class Builds:
         self._pending.discard(build)
         if not build.cancelled() and build.exception() is not None:
             self._failed[ticket_name(build.order)] = build
+
+    def pending_kernels(self) -> list[Build]:
+        return [build for build in list(self._pending) if not build.order.job.is_graph]
 
     def promote(self, builds: Iterable[Build]) -> None:
         """Move these to the front of every queue, because the caller is about to wait for them."""

@@ -48,9 +48,6 @@ class Compilation:
         self.store = StoreClient(settings, is_off=self.is_serial)
         self.builds = Builds(settings, self.store)
 
-        self.graph_key = ""
-        """Inductor's key for the graph, once Inductor has looked in its cache."""
-
         self.is_timing = False
         """This process is timing a candidate itself. Whatever that compiles must wait for no tuning actor."""
 

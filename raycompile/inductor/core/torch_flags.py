@@ -2,6 +2,8 @@
 
 import functools
 import pickle
+import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from torch._inductor import config
 from torch._inductor.runtime import benchmarking
 
-_FLAGS = (
+FLAGS = (
     "cuda.matmul.fp32_precision",
     "cuda.matmul.allow_bf16_reduced_precision_reduction",
     "cuda.matmul.allow_fp16_reduced_precision_reduction",
@@ -32,14 +34,19 @@ def _place(flag: str) -> tuple[Any, str]:
     return functools.reduce(getattr, parents, torch.backends), name
 
 
-def flags() -> list[object]:
-    return [getattr(*_place(flag)) for flag in _FLAGS]
+def flags(names: Sequence[str] = FLAGS) -> list[object]:
+    return [getattr(*_place(flag)) for flag in names]
 
 
-def set_flags(values: list[object]) -> None:
-    for flag, value in zip(_FLAGS, values, strict=True):
+def set_flags(values: list[object], names: Sequence[str] = FLAGS) -> None:
+    for flag, value in zip(names, values, strict=True):
         if getattr(*_place(flag)) != value:
             setattr(*_place(flag), value)
+
+
+def flushes_denormals() -> bool:
+    """Constants are folded in this thread. ``torch.set_flush_denormal`` has no getter."""
+    return sys.float_info.min / 2 == 0
 
 
 @functools.cache

@@ -4,12 +4,14 @@ An entry goes into the local cache folder, and Inductor's own guards decide whet
 switches hold, and a remote cache of the user's own is left as it is.
 """
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context, untrusted_timings
+from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.store_client import StoreClient
 from raycompile.inductor.core.traits import runs_collectives
 from raycompile.inductor.graphs import graph_keys
@@ -52,7 +54,7 @@ def _find(
             raise graph_keys.NoKeyError(
                 "graph_runs_collectives", "an option runs collectives while compiling"
             )
-        name = repr((compilation.settings.namespace_or_user, graph_keys.in_store(compilation, key)))
+        name = _name_in_store(compilation, key)
         if (content := compilation.store.fetch("graphs", name)) is not None:
             cls._write_to_local_cache(key, content)
     except graph_keys.NoKeyError as error:
@@ -66,10 +68,33 @@ def _find(
     if content is not None and (hit := original(cls, key, local, None, *args, **kwargs))[0] is not None:
         counters.add("graph_cache_hits")
         return hit
+    _note_miss(compilation, key, name)
+    return found
+
+
+def _name_in_store(compilation: Compilation, key: str) -> str:
+    return repr((compilation.settings.namespace_or_user, graph_keys.in_store(compilation, key)))
+
+
+def _note_miss(compilation: Compilation, key: str, name: str) -> None:
     _missed[key] = _Miss(compilation.store, name, untrusted_timings.uses())
     if len(_missed) > _MOST_MISSES:
         del _missed[next(iter(_missed))]
-    return found
+
+
+def expect(compilation: Compilation, key: str) -> None:
+    """An entry that nobody has looked for is about to be saved. It is to go into the store too."""
+    with ignoring_failure():
+        _note_miss(compilation, key, _name_in_store(compilation, key))
+
+
+@contextlib.contextmanager
+def ignoring_failure() -> Iterator[None]:
+    """As in torch, a graph that cannot be saved is still used."""
+    try:
+        yield
+    except Exception:
+        log.debug("cannot save a graph", exc_info=True)
 
 
 def _write(original: Callable[..., None], key: str, content: bytes) -> None:

@@ -19,7 +19,7 @@ from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context
 
 
-def _hash(
+def with_donated(
     original: Callable[..., Any],
     gm: GraphModule,
     example_inputs: Sequence[object],
@@ -34,7 +34,7 @@ def _hash(
 
 
 def _hash_if_ours(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs) if context.current() is None else _hash(original, *args, **kwargs)
+    return original(*args, **kwargs) if context.current() is None else with_donated(original, *args, **kwargs)
 
 
 def _load(original: Callable[..., Any], entry: Any, *args: object, **kwargs: object) -> Any:
@@ -66,5 +66,4 @@ def _copying_if_retained(
 _HASH = "torch._inductor.codecache:compiled_fx_graph_hash", ("gm", "example_inputs", "fx_kwargs")
 _ENTRY = "torch._functorch._aot_autograd.aot_autograd_result:GenericAOTAutogradResult"
 
-HELPERS_HOOK = Hook(*_HASH, _hash)
 HOOKS = [Hook(*_HASH, _hash_if_ours), Hook(_ENTRY + ".wrap_post_compile", ("self",), _load)]

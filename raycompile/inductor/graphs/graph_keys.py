@@ -10,7 +10,6 @@ alone. An ordinary graph has none. Facts about the process and the machine are a
 
 import functools
 import logging
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -79,6 +78,12 @@ def in_store(compilation: Compilation, key: str) -> object:
     return key, _latest.tracing if is_latest else None, _machine(), _process(), compilation.state(_Scan).code
 
 
+def of_compiler(compilation: Compilation, aot_config: Any, uses_gpu: bool) -> str:
+    """A digest of this process's part in a key. A graph actor must come to the same as its asker."""
+    cudnn = torch_flags.cudnn_version() if uses_gpu else None
+    return digests.short((_process(), _tracing_state(aot_config), compilation.state(_Scan).code, cudnn))
+
+
 def _machine() -> object:
     gpus: object = None
     if torch.cuda.is_available() and has_triton_package():
@@ -116,11 +121,6 @@ def _fingerprints(additions: list[Addition]) -> list[tuple[str, str]]:
         if unknown is not None:
             raise NoKeyError("graph_key_unknown", f"no key can cover {unknown}, for {place}")
     return [(place, digest) for place, (digest, _) in found]
-
-
-def _flushes_denormals() -> bool:
-    """Constants are folded in this thread. ``torch.set_flush_denormal`` has no getter."""
-    return sys.float_info.min / 2 == 0
 
 
 def _nodes(graph: GraphModule) -> Iterator[Any]:
@@ -259,7 +259,7 @@ def _tracing_state(aot_config: Any) -> object:
 
 def _extend(key: str, graph_facts: Iterator[object], tracing: Callable[[], object] | None = None) -> str:
     """Returns ``key`` with the graph's facts, and leaves the rest for ``in_store``."""
-    found: list[object] = ["flushes denormals"] if _flushes_denormals() else []
+    found: list[object] = ["flushes denormals"] if torch_flags.flushes_denormals() else []
     _latest.tracing = _latest.obstacle = None
     try:
         found.extend(graph_facts)

@@ -33,9 +33,14 @@ def _signpost(original: Callable[..., Any], category: str, name: str, parameters
 
 
 def _schedule(original: Callable[..., None], scheduler: Any, *args: object, **kwargs: object) -> None:
-    """With reordering off, we have the estimates made all the same, and drop the order."""
     original(scheduler, *args, **kwargs)
-    if not config.reorder_for_peak_memory and _is_recorded():
+    if _is_recorded():
+        estimate_if_not_reordered(scheduler)
+
+
+def estimate_if_not_reordered(scheduler: Any) -> None:
+    """With reordering off, we have the estimates made all the same, and drop the order."""
+    if not config.reorder_for_peak_memory:
         try:
             ends = OrderedSet(V.graph.graph_inputs), OrderedSet(V.graph.get_output_names())
             memory.reorder_for_peak_memory(

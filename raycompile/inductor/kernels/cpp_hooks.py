@@ -24,6 +24,8 @@ from raycompile.jobs.protocol import Priority
 
 log = logging.getLogger(__name__)
 
+KERNEL_CALL = "async_compile.cpp_pybinding("
+
 _name: contextvars.ContextVar[str] = contextvars.ContextVar("raycompile_kernel_name", default="")
 
 
@@ -81,20 +83,21 @@ def _define_kernel(
 ) -> Any:
     """Stock starts no C++ build until the whole module is generated, and runs this call of it."""
     compilation = context.current()
-    if (
-        compilation is not None
-        and not compilation.is_serial
-        and kernel_body.startswith("async_compile.cpp_pybinding(")
-    ):
-        try:
-            call: Any = ast.parse(kernel_body, mode="eval").body
-            with bound(_name, kernel_name):
-                codecache.CppPythonBindingsCodeCache.load_pybinding_async(
-                    *map(ast.literal_eval, call.args), submit_fn=AsyncCompile.submit
-                )
-        except Exception:  # Inductor repeats this step, and raises the error itself.
-            log.debug("cannot start %s ahead", kernel_name, exc_info=True)
+    if compilation is not None and not compilation.is_serial and kernel_body.startswith(KERNEL_CALL):
+        start_ahead(kernel_name, kernel_body)
     return original(wrapper, kernel_name, kernel_body, *args, **kwargs)
+
+
+def start_ahead(name: str, call: str) -> None:
+    """``call`` is the code that defines the kernel in the generated module."""
+    try:
+        arguments = ast.parse(call, mode="eval").body.args  # type: ignore[attr-defined]
+        with bound(_name, name):
+            codecache.CppPythonBindingsCodeCache.load_pybinding_async(
+                *map(ast.literal_eval, arguments), submit_fn=AsyncCompile.submit
+            )
+    except Exception:  # Inductor repeats this step, and raises the error itself.
+        log.debug("cannot start %s ahead", name, exc_info=True)
 
 
 class _WidePool(ThreadPoolExecutor):

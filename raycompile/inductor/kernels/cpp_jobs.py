@@ -44,10 +44,13 @@ def usual_toolchain() -> Toolchain:
     return _Translation(cpp_builder.get_cpp_compiler()).toolchain()
 
 
+def usual_places() -> Places:
+    return _places(cpp_builder.get_cpp_compiler(), os.environ.get("PATH"))
+
+
 def isa_facts() -> tuple[tuple[str, str], ...]:
     """The part of the toolchain that decides which vector ISAs build. It is quicker to read than all."""
-    places = _places(cpp_builder.get_cpp_compiler(), os.environ.get("PATH"))
-    return Toolchain.describe("cpp", _ISA_FACTS, {}, places).facts
+    return Toolchain.describe("cpp", _ISA_FACTS, {}, usual_places()).facts
 
 
 def job(builders: Sequence[Any]) -> tuple[Job, Destination]:

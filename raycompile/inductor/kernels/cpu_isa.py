@@ -1,7 +1,6 @@
 """Inductor's probes of which vector ISAs build and load. Each takes seconds, so its verdict is stored."""
 
 import contextlib
-import functools
 import os
 import platform
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context
 from raycompile.inductor.kernels import cpp_jobs
+from raycompile.jobs import facts
 from raycompile.report import activity
 
 # By Inductor's cache folder and the probe's key.
@@ -28,13 +28,7 @@ def identity() -> tuple[object, ...]:
     with contextlib.suppress(torch._inductor.exc.InvalidCxxCompiler):  # A GPU graph needs none.
         toolchain = cpp_jobs.isa_facts()
     capability = torch.backends.cpu.get_cpu_capability(), os.environ.get("ATEN_CPU_CAPABILITY")
-    return platform.machine(), cpu_vec_isa.x86_isa_checker(), capability, _flags(), toolchain
-
-
-@functools.cache
-def _flags() -> str:
-    with open("/proc/cpuinfo") as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return platform.machine(), cpu_vec_isa.x86_isa_checker(), capability, facts.cpu_flags(), toolchain
 
 
 def _check_build(original: Callable[..., bool], isa: Any, code: str) -> bool:

@@ -1,7 +1,7 @@
 """Compiles a graph piece by piece, if it can be cut, and otherwise whole."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch._dynamo.exc import RestartAnalysis
@@ -11,34 +11,38 @@ from torch._inductor import config
 from torch.fx import GraphModule
 
 from raycompile.errors import RaycompileError
+from raycompile.inductor.core.tasks import CompileAll, Compiled, CompileOne, Task, graph_name, one_by_one
 from raycompile.inductor.core.traits import runs_collectives
 from raycompile.inductor.graphs import registered
 from raycompile.inductor.pieces import plan, split
 from raycompile.inductor.pieces.flow import LeaveWholeError
 from raycompile.inductor.pieces.plan import Plan, Policy
-from raycompile.inductor.pieces.stitch import Compiled, stitch
+from raycompile.inductor.pieces.stitch import stitch
 from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.settings import Settings
 
 log = logging.getLogger(__name__)
 
-CompileOne = Callable[[GraphModule, Sequence[object]], Compiled]
-
 PLAN = "_raycompile_plan"
 """An attribute of a graph whose plan was made before the backend was called."""
 
 
 def compile_graph(
-    graph: GraphModule, inputs: Sequence[object], compile_one: CompileOne, settings: Settings
+    graph: GraphModule,
+    inputs: Sequence[object],
+    compile_one: CompileOne,
+    settings: Settings,
+    compile_all: CompileAll = one_by_one,
 ) -> Compiled:
     """Call this with Inductor's options in force."""
     try:
-        return _compile_pieces(vars(graph).pop(PLAN, None) or make_plan(graph, inputs, settings), compile_one)
+        made = vars(graph).pop(PLAN, None) or make_plan(graph, inputs, settings)
+        return _compile_pieces(made, compile_one, compile_all)
     except LeaveWholeError as error:
         reason, cause = error.reason, str(error)
     # An error of the user's own is raised from here, as stock raises it. Dynamo may also start over.
-    compiled = compile_one(graph, inputs)
+    (compiled,) = compile_all([Task.whole(graph, inputs, compile_one)])
     log.debug("compiled a graph whole: %s", cause)
     counters.add_whole_graph(reason)
     if reason == "piece_failed":
@@ -85,14 +89,9 @@ def _check_context(graph: GraphModule, policy: Policy) -> None:
         raise LeaveWholeError("option_needs_whole_graph")
 
 
-def _compile_pieces(made: Plan, compile_one: CompileOne) -> Compiled:
-    compiled: dict[int, Compiled] = {}
+def _compile_pieces(made: Plan, compile_one: CompileOne, compile_all: CompileAll) -> Compiled:
     try:
-        for number, segment in zip(made.pieces, made.segments, strict=True):
-            if number not in compiled:
-                uses, steps = made.pieces.count(number), segment.end - segment.start
-                with activity.step(f"piece {number + 1}: {steps} nodes, used {uses}x"):
-                    compiled[number] = _compile_piece(made, segment, compile_one)
+        compiled = compile_all([_task(made, number, compile_one) for number in sorted(set(made.pieces))])
         stitched = stitch(
             made.flow, list(zip(made.segments, map(compiled.__getitem__, made.pieces), strict=True))
         )
@@ -109,16 +108,22 @@ def _compile_pieces(made: Plan, compile_one: CompileOne) -> Compiled:
     return stitched
 
 
-def _compile_piece(made: Plan, segment: split.Segment, compile_one: CompileOne) -> Compiled:
+def _task(made: Plan, number: int, compile_one: CompileOne) -> Task:
     """Each piece gets a tracing context of its own.
 
     A backward graph is compiled later, and reads from that context which saved tensors it may overwrite. With
     another piece's answer it would give wrong gradients. The fake mode is shared, so guards reach Dynamo.
     """
-    outer = TracingContext.get()
-    own = TracingContext(outer.fake_mode)
-    own.tensor_to_context = outer.tensor_to_context
+    segment, outer = made.segments[made.pieces.index(number)], TracingContext.get()
     with outer.fake_mode, torch.inference_mode(False):
         inputs = split.example_inputs(made.flow, segment)
-    with tracing(own):
-        return compile_one(split.extract(made.flow, segment), inputs)
+    graph = split.extract(made.flow, segment)
+    step = f"piece {number + 1}: {segment.end - segment.start} nodes, used {made.pieces.count(number)}x"
+
+    def compile_piece() -> Compiled:
+        own = TracingContext(outer.fake_mode)
+        own.tensor_to_context = outer.tensor_to_context
+        with activity.step(step), tracing(own):
+            return compile_one(graph, inputs)
+
+    return Task(f"{graph_name()}, piece {number + 1}", graph, inputs, compile_piece)

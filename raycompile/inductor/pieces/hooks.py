@@ -1,4 +1,4 @@
-"""Hooks that bring a graph to the cutter when torch would not hand it to our backend whole."""
+"""A hook that brings a DDP model's graph to the cutter, before Dynamo splits it."""
 
 import contextlib
 import functools
@@ -10,27 +10,11 @@ from torch._inductor import config
 from torch.fx import GraphModule
 
 from raycompile.inductor.compat.hook import Hook
-from raycompile.inductor.compat.types import StockWrapper
 from raycompile.inductor.core import context, options
+from raycompile.inductor.core.tasks import Compiled
 from raycompile.inductor.pieces import compiler
 from raycompile.inductor.pieces.flow import LeaveWholeError
-from raycompile.inductor.pieces.stitch import Compiled
 from raycompile.settings import resolve
-
-
-def _stock_backend(
-    original: Callable[..., Compiled],
-    wrapper: StockWrapper,
-    graph: GraphModule,
-    inputs: Sequence[object],
-    **kwargs: Any,
-) -> Compiled:
-    """Under ``enable()``, this is the backend."""
-    compile_one = functools.partial(original, wrapper, **kwargs)
-    if not context.is_enabled():
-        return compile_one(graph, inputs)
-    with config.patch({**wrapper.config, **(kwargs.get("config_patches") or {})}):
-        return compiler.compile_graph(graph, inputs, compile_one, resolve())
 
 
 def _split_for_ddp(
@@ -57,7 +41,6 @@ def _split_for_ddp(
 
 
 HOOKS = [
-    Hook("torch:_TorchCompileInductorWrapper.__call__", ("self", "model_", "inputs_"), _stock_backend),
     Hook(
         "torch._dynamo.backends.distributed:DDPOptimizer.compile_fn",
         ("self", "gm", "example_inputs"),

@@ -1,16 +1,15 @@
 """Joins compiled pieces into one function that takes and returns what Dynamo's graph does."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from raycompile.inductor.core.tasks import Compiled
 from raycompile.inductor.pieces import layouts
 from raycompile.inductor.pieces.flow import Flow, value_of
 from raycompile.inductor.pieces.split import Segment
-
-Compiled = Callable[..., Sequence[object]]
 
 
 def stitch(flow: Flow, calls: Sequence[tuple[Segment, Compiled]]) -> Compiled:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.traits import tunes_widely
@@ -16,17 +17,25 @@ _MARK_WAIT_S = 2.0
 class Warmup:
     """The store has a *mark* for each frame that was compiled. A frame with a mark starts no worker early."""
 
-    def __init__(self, compilation: Compilation, frame_key: str | None = None) -> None:
+    def __init__(
+        self, compilation: Compilation, frame_key: str | None = None, options: dict[str, object] | None = None
+    ) -> None:
         """Starts to look for the frame's mark, and does not wait for the answer."""
         self.compilation = compilation
+
+        self.options = options or {}
+        """Inductor's, which are not yet in force while Dynamo traces."""
+
         self._lookup: tuple[Fetch, concurrent.futures.Future[bytes | None]] | None = None
         if frame_key is not None and (store := compilation.store.spec) is not None:
             fetch = Fetch(store, store.name("graphs", frame_key))
             self._lookup = fetch, compilation.builds.client.call(fetch)
 
-    def start_workers(self, toolchain: Toolchain, header: Job | None = None) -> None:
+    def start_workers(self, toolchain: Toolchain, header: Job | None = None, count: int = 0) -> None:
         client = self.compilation.builds.client
-        workers = min(self.compilation.settings.max_workers, WARM_WORKERS * (2 if tunes_widely() else 1))
+        workers = min(
+            self.compilation.settings.max_workers, count or WARM_WORKERS * (2 if tunes_widely() else 1)
+        )
         self.unless_marked(lambda: client.warm(StartWorkers(toolchain, workers, header)))
 
     def unless_marked(self, prepare: Callable[[], object]) -> None:
@@ -49,3 +58,7 @@ class Warmup:
             concurrent.futures.wait([client.call(put)], _MARK_WAIT_S)
         else:
             self.unless_marked(lambda: client.call(put))
+
+
+tracing: ContextVar[Warmup | None] = ContextVar("raycompile_tracing", default=None)
+"""That of the frame which Dynamo is tracing."""

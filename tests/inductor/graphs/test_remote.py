@@ -7,6 +7,9 @@ from types import FunctionType
 import psutil
 import pytest
 import torch
+from raycompile.inductor.graphs.backward import eligibility, hooks, snapshot
+from raycompile.inductor.graphs.backward.device_facts import Gpus
+from raycompile.inductor.graphs.backward.helper import BackwardHelper
 from torch._guards import TracingContext, tracing
 from torch._inductor import compile_fx, config, lowering
 from torch._inductor.graph import GraphLowering
@@ -21,9 +24,6 @@ from raycompile.inductor import features
 from raycompile.inductor.core import context
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.graphs import registered
-from raycompile.inductor.graphs.backward import eligibility, hooks, snapshot
-from raycompile.inductor.graphs.backward.device_facts import Gpus
-from raycompile.inductor.graphs.backward.helper import BackwardHelper
 from raycompile.settings import resolve
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.cluster import eventually, named

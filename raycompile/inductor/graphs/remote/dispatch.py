@@ -1,0 +1,114 @@
+"""Has the graphs of one call of the backend compiled side by side.
+
+The driver looks each up and sends it. It then does whichever is next: start the kernels that actors report,
+compile a graph that no actor can or will take, or load one whose kernels are built.
+"""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Sequence
+
+from raycompile.inductor.core import context
+from raycompile.inductor.core.compilation import Compilation
+from raycompile.inductor.core.tasks import Compiled, Task, one_by_one
+from raycompile.inductor.graphs.remote import eligibility
+from raycompile.inductor.graphs.remote.eligibility import CompileHereError
+from raycompile.inductor.graphs.remote.remote_graph import RemoteGraph, Stage
+from raycompile.report import activity
+
+_CHECK_S = 0.05
+
+# What a generated module imports, and what runs it.
+_NEEDED_TO_LOAD = (
+    "select_algorithm",
+    "runtime.triton_heuristics",
+    "codegen.memory_planning",
+    "cudagraph_trees",
+)
+
+
+def side_by_side(tasks: Sequence[Task]) -> list[Compiled]:
+    """Call this with Inductor's options in force."""
+    if (compilation := context.current()) is None or compilation.is_serial:
+        return one_by_one(tasks)
+    dispatch = Dispatch(compilation, tasks)
+    if not dispatch.is_worth_it:
+        return one_by_one(tasks)
+    try:
+        dispatch.send()
+        return dispatch.finish()
+    finally:
+        dispatch.cancel()
+
+
+class Dispatch:
+    def __init__(self, compilation: Compilation, tasks: Sequence[Task]) -> None:
+        self._compilation = compilation
+        self._has_news = threading.Event()
+        self._graphs = [RemoteGraph(compilation, task, self._has_news.set) for task in tasks]
+
+    @property
+    def is_worth_it(self) -> bool:
+        if self._compilation.settings.patience_s:
+            least_s = 0.0 if len(self._graphs) > 1 else eligibility.LEAST_S_IF_ASKED_FOR
+        elif len(self._graphs) > 1 or eligibility.has_other_ranks():
+            least_s = eligibility.LEAST_S_IF_SHARED
+        else:
+            least_s = eligibility.LEAST_S_ALONE
+        return sum(graph.estimated_s for graph in self._graphs) >= least_s
+
+    def send(self) -> None:
+        """A graph that a cache has is loaded now. So are all, if the options keep them in this process."""
+        try:
+            eligibility.check_process(self._compilation)
+        except CompileHereError as error:
+            for graph in self._graphs:
+                graph.compile_here(error)
+            return
+        for graph in reversed(self._at(Stage.NEW)):
+            graph.send(has_others=len(self._graphs) > 1)
+
+    def finish(self) -> list[Compiled]:
+        while any(graph.stage is not Stage.DONE for graph in self._graphs):
+            self._has_news.clear()
+            self.follow()
+            sent, kernels = self._at(Stage.SENT), self._compilation.builds.pending_kernels()
+            # Loading waits for kernels, and meanwhile those of other graphs could not be started.
+            if ready := self._at(Stage.FOR_HERE) or (
+                self._at(Stage.ARRIVED) if not (sent and kernels) else ()
+            ):
+                ready[0].finish()
+            elif not _prepare_to_load():
+                self._await(sent)
+        return [graph.compiled for graph in self._graphs if graph.compiled is not None]
+
+    def follow(self) -> None:
+        for graph in self._at(Stage.SENT):
+            graph.follow()
+
+    def cancel(self) -> None:
+        self._compilation.builds.cancel(graph.build for graph in self._graphs if graph.build is not None)
+
+    def _await(self, sent: list[RemoteGraph]) -> None:
+        """The client gives back an awaited graph that no actor starts, so only the smallest is awaited."""
+        unstarted = [graph.build for graph in sent if graph.build is not None and not graph.is_started]
+        self._compilation.builds.promote(unstarted[:1])
+        with activity.waiting("graph actors"):
+            self._has_news.wait(_CHECK_S if self._at(Stage.ARRIVED) else None if not unstarted else 1)
+
+    def _at(self, stage: Stage) -> list[RemoteGraph]:
+        """The smallest comes first."""
+        return sorted((it for it in self._graphs if it.stage is stage), key=lambda it: it.estimated_s)
+
+
+_to_import = list(_NEEDED_TO_LOAD)
+
+
+def _prepare_to_load() -> bool:
+    """Does one more part of this process's once-only set-up. False if none is left."""
+    if not _to_import:
+        return False
+    with contextlib.suppress(ImportError):
+        importlib.import_module(f"torch._inductor.{_to_import.pop()}")
+    return True

@@ -1,0 +1,101 @@
+"""Turns a graph that no cache has into a job, and a job's files into cache entries."""
+
+import os
+import pickle
+import shutil
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.fx import GraphModule
+
+from raycompile.inductor.core.compilation import Compilation
+from raycompile.inductor.core.traits import uses_gpu
+from raycompile.inductor.graphs import graph_keys
+from raycompile.inductor.graphs.remote import device_facts, snapshot
+from raycompile.inductor.graphs.remote.process_state import ProcessState
+from raycompile.inductor.kernels import cpp_jobs
+from raycompile.jobs import environment
+from raycompile.jobs.archive import Destination
+from raycompile.jobs.job import GraphBuild, Job
+from raycompile.jobs.places import Places
+from raycompile.jobs.toolchain import Toolchain
+from raycompile.report.write_recording import recorder
+
+RESULT = "graph.pickle"
+
+# torch, and the forks for a forward and a backward graph.
+_ACTOR_BYTES = 3 * 2**29
+
+_FACTS = ("torch", "torch build", "torch source", "Python version")
+
+
+class Miss(NamedTuple):
+    """What AOTAutograd has at hand when no cache has a graph."""
+
+    fake_inputs: Sequence[Any]
+    aot_config: Any
+    fake_mode: Any
+
+
+class Kernel(NamedTuple):
+    name: str
+
+    call: str
+    """The call of ``async_compile`` that defines it in the generated module."""
+
+
+class Result(NamedTuple):
+    autograds_entry: bytes
+
+    inductors_entries: dict[str, bytes]
+    """By their keys, which AOTAutograd's entry names. They hold kernels as source only."""
+
+    kernels: list[Kernel]
+    has_backward: bool
+
+    memory_estimates: list[tuple[str, Any]]
+    """For each graph: its kind, and the arguments of Inductor's signpost."""
+
+
+def toolchain(gpu_index: int | None) -> Toolchain:
+    """For the GPU with this index, or else for the CPU, which C++ asks behind Inductor's back."""
+    env = environment.travelling("graph", os.environ)
+    if gpu_index is None:
+        names, places = ("compiler", "CPU flags"), cpp_jobs.usual_places()
+    else:
+        names, places = ("triton", "C compiler"), Places.here()
+        env[environment.GPU_MODEL_VARIABLE] = device_facts.model_of(gpu_index)
+    return replace(Toolchain.describe("graph", (*_FACTS, *names), env, places), memory=_ACTOR_BYTES)
+
+
+def job(compilation: Compilation, name: str, graph: GraphModule, miss: Miss) -> Job:
+    """Raises graph_keys.NoKeyError, or whatever pickling does."""
+    is_for_gpu = uses_gpu(miss.fake_inputs)
+    stored_as = graph_keys.in_store(compilation, miss.aot_config.cache_info.cache_key)
+    # Guards come from the example's sizes, so another example may need other code.
+    hints = [it.node.hint for it in miss.fake_inputs if isinstance(it, torch.SymInt)]
+    digest = graph_keys.of_compiler(compilation, miss.aot_config, is_for_gpu)
+    dumped = snapshot.dumps(
+        snapshot.Setting(ProcessState.capture(is_for_gpu), device_facts.Gpu.here() if is_for_gpu else None),
+        snapshot.Snapshot(graph, list(miss.fake_inputs), digest, recorder.is_on),
+        miss.fake_mode,
+    )
+    tools = toolchain(torch.cuda.current_device() if is_for_gpu else None)
+    key = tools.key(compilation.settings.namespace_or_user, stored_as, hints, recorder.is_on)
+    return Job(key, name, tools, GraphBuild(dumped, graph.code))
+
+
+def new_destination() -> Destination:
+    return Destination(os.path.join(cache_dir(), "raycompile-graphs", uuid.uuid4().hex), ((RESULT, RESULT),))
+
+
+def take_result(destination: Destination) -> Result:
+    try:
+        return pickle.loads(Path(destination.folder, RESULT).read_bytes())  # type: ignore[no-any-return]
+    finally:
+        shutil.rmtree(destination.folder, ignore_errors=True)

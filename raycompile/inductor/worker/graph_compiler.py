@@ -1,0 +1,259 @@
+"""Runs AOTAutograd and Inductor for a graph actor. It builds, loads and times nothing.
+
+It sends each kernel as codegen emits it, and each cache entry as torch saves it. Once the forward graph is
+lowered its outputs' strides are known, and a fork goes ahead to the backward graph. That fork's code is used
+only through Inductor's cache, so only if it is for the very graph that AOTAutograd comes to.
+"""
+
+import contextlib
+import functools
+import gc
+import os
+import signal
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._guards import CompileContext, TracingContext, compile_context, tracing
+from torch._inductor import compile_fx, config
+from torch._inductor.utils import set_tracing_context_output_strides
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from raycompile.inductor.compat.hook import Hook
+from raycompile.inductor.core.compilation import Compilation
+from raycompile.inductor.core.gc_thresholds import collecting_less
+from raycompile.inductor.graphs import donated_buffers, graph_keys, memory_report, registered
+from raycompile.inductor.graphs.remote import device_facts, process_state
+from raycompile.inductor.graphs.remote.eligibility import CompileHereError
+from raycompile.inductor.graphs.remote.jobs import Kernel
+from raycompile.inductor.graphs.remote.snapshot import Reader, Snapshot
+from raycompile.jobs.job import GraphBuild, Job, Verdict
+from raycompile.settings import Settings
+
+Send = Callable[[tuple[str, object]], None]
+
+_OWN_CACHES = {"fx_graph_remote_cache": False, "autotune_remote_cache": False, "compile_threads": 1}
+_ALL_AT_ONCE = {"force_non_lazy_backward_lowering": True, "enable_remote_autograd_cache": False}
+
+
+class _Lowered(BaseException):
+    """Ends the forward graph's compile in the backward graph's fork, with the strides of its outputs."""
+
+
+class GraphCompiler:
+    """It changes torch for good, and is for one job apart from its warm-up."""
+
+    def __init__(self, cuda: device_facts.FakeCuda | None) -> None:
+        self._cuda = cuda
+        self._job_key, self._kind = "", "inference"
+        self._snapshot: Snapshot | None = None
+        self._has_traced = self._has_entry = False
+        self._send: Send = lambda _: None
+        self._send_from_fork: Send | None = None
+        self._fork: int | None = None
+        """The process id of the backward graph's fork. It is 0 within that fork."""
+
+        for hook in (*registered.HOOKS, *self._hooks()):
+            hook.install()
+
+    def warm_up(self) -> None:
+        """Pay for Inductor's late imports and its patterns. Autograd must not run: it starts threads."""
+        process_state.set_answers({"hash": ""}, "", [])
+        mode = FakeTensorMode(shape_env=ShapeEnv())
+        with mode:
+            x = torch.empty(64, 64, device="cuda:0" if self._cuda else "cpu")
+        graph = torch.fx.symbolic_trace(lambda x: ((x @ x).softmax(-1) + x,))
+        with (
+            contextlib.suppress(Exception),
+            tracing(TracingContext(mode)),
+            torch.no_grad(),
+            collecting_less(),
+        ):
+            compile_fx.compile_fx(graph, [x])
+            registered.find()
+        device_facts.refused.clear()
+        gc.freeze()  # A fork's collector would otherwise touch, and so copy, every page.
+
+    def compile(self, job: Job, send: Send, send_from_fork: Send | None) -> None:
+        """The last message is the ending. Without ``send_from_fork``, all happens in this process."""
+        assert isinstance(job.build, GraphBuild)
+        self._job_key, self._send, self._send_from_fork = job.key, send, send_from_fork
+        self._has_entry = False
+        ending = Verdict.BUILT, "", ""
+        try:
+            with collecting_less():
+                self._compile(Reader(job.build.snapshot))
+            if not self._has_entry:
+                raise CompileHereError("graph_cannot_be_sent", "AOTAutograd saved no entry")
+        except CompileHereError as error:
+            ending = Verdict.REJECTED, str(error), error.reason
+        except Exception:
+            ending = Verdict.REJECTED, traceback.format_exc(), "graph_failed_on_actor"
+        if device_facts.refused or "CUDA error" in ending[1]:
+            ending = Verdict.REJECTED, f"It needs {device_facts.refused}. {ending[1]}", "graph_needs_gpu"
+        if self._fork:
+            os.kill(self._fork, signal.SIGKILL)
+        if self._fork != 0:
+            send(("end", ending))
+
+    def _compile(self, reader: Reader) -> None:
+        setting = reader.setting()
+        if self._cuda is not None and setting.gpu is not None:
+            self._cuda.become(setting.gpu)
+        with setting.process.restored():
+            self._snapshot = snapshot = reader.snapshot()
+            with (
+                tracing(TracingContext(reader.fake_mode)),
+                compile_context(CompileContext(snapshot.graph.meta.get("dynamo_compile_id"))),
+                config.patch(_OWN_CACHES),
+                torch._functorch.config.patch(_ALL_AT_ONCE),
+            ):
+                compile_fx.compile_fx(snapshot.graph, snapshot.inputs)
+
+    # What makes sure that the result is the asker's.
+
+    def _start_tracing(self, original: Callable[..., Any], *args: Any) -> Any:
+        if self._snapshot is not None and not self._has_traced:
+            self._has_traced = True
+            own = graph_keys.of_compiler(Compilation(Settings()), args[4], self._cuda is not None)
+            if own != self._snapshot.compilers_digest:
+                raise CompileHereError("graph_actor_differs", "its compiler is not set up as the asker's")
+        return original(*args)
+
+    def _capture(self, original: Callable[..., Any], aot_state: Any, *args: object, **kwargs: object) -> Any:
+        """A snapshot does not say how inputs are views of one another, which only matters for a write."""
+        tensors = (
+            [it for it in self._snapshot.inputs if isinstance(it, torch.Tensor)] if self._snapshot else []
+        )
+        uses = Counter(it.untyped_storage()._cdata for it in tensors)
+        for value, info in zip(aot_state.flat_args, aot_state.fw_metadata.input_info, strict=True):
+            if (info.mutates_data or info.mutates_metadata) and uses[value.untyped_storage()._cdata] > 1:
+                raise CompileHereError("graph_cannot_be_sent", "it writes to an input that overlaps another")
+        return original(aot_state, *args, **kwargs)
+
+    def _inductors_key(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The job's key stands for all that raycompile adds to torch's."""
+        key, details = donated_buffers.with_donated(original, *args, **kwargs)
+        return key + self._job_key[:24], details
+
+    # The backward graph's fork.
+
+    def _compile_forward(self, original: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
+        self._kind = "inference" if kwargs.get("is_inference") else "forward"
+        try:
+            return original(*args, **kwargs)
+        except _Lowered as lowered:
+            TracingContext.get().output_strides.extend(lowered.args)
+            return functools.partial(lambda _: None)
+
+    def _generate(self, original: Callable[..., Any], lowering: Any) -> Any:
+        if self._kind == "forward" and self._fork is None and self._send_from_fork is not None:
+            self._fork = os.fork()
+            if self._fork == 0:
+                self._send = self._send_from_fork
+                raise _Lowered(*map(_plain_strides, lowering.graph_outputs))
+        return original(lowering)
+
+    def _compile_backward(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        self._kind = "backward"
+        if self._fork:
+            os.waitpid(self._fork, 0)
+            self._fork = None
+        compiled = original(*args, **kwargs)
+        if self._fork == 0:
+            os._exit(0)
+        self._send(("backward", None))
+        return compiled
+
+    # What is sent.
+
+    def _define_kernel(
+        self, original: Callable[..., Any], wrapper: Any, name: str, body: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._send(("kernel", Kernel(name, body)))
+        return original(wrapper, name, body, *args, **kwargs)
+
+    def _save_inductors(self, original: Callable[..., None], key: str, content: bytes) -> None:
+        if not device_facts.refused:
+            original(key, content)
+            self._send(("inductor", (key, content)))
+
+    def _save_autograds(self, _original: Any, key: str, content: bytes) -> None:
+        self._has_entry = True
+        self._send(("autograd", content))
+
+    def _signpost(self, _original: Any, *signpost: Any, **named: Any) -> None:
+        if self._snapshot is not None and self._snapshot.is_recorded and "orm" in named["parameters"]:
+            self._send(("memory", (self._kind, (named["category"], named["name"], named["parameters"]))))
+
+    def _schedule(
+        self, original: Callable[..., None], scheduler: Any, *args: object, **kwargs: object
+    ) -> None:
+        original(scheduler, *args, **kwargs)
+        if self._snapshot is not None and self._snapshot.is_recorded:
+            memory_report.estimate_if_not_reordered(scheduler)
+
+    def _hooks(self) -> list[Hook]:
+        inductor, aot = "torch._inductor.", "torch._functorch.aot_autograd:"
+        autograd_cache = "torch._functorch._aot_autograd.autograd_cache:"
+        folder = inductor + "fx_passes.joint_graph:UniformValueConstantFolder."
+        by_target: dict[str, Callable[..., object]] = {
+            aot + "create_aot_state": self._start_tracing,
+            aot + "aot_stage1_graph_capture": self._capture,
+            autograd_cache + "autograd_cache_key": lambda *_, **__: ("a" + self._job_key, []),
+            autograd_cache + "AOTAutogradCache._write_to_local_cache": self._save_autograds,
+            inductor + "codecache:compiled_fx_graph_hash": self._inductors_key,
+            inductor + "codecache:FxGraphCache._write_to_local_cache": self._save_inductors,
+            inductor + "codecache:PyCodeCache.load_by_key_path": _load_module,
+            inductor + "compile_fx:compile_fx_forward": self._compile_forward,
+            inductor + "compile_fx:compile_fx_backward": self._compile_backward,
+            inductor + "graph:GraphLowering.compile_to_module": self._generate,
+            inductor + "codegen.wrapper:PythonWrapperCodegen.define_kernel": self._define_kernel,
+            inductor + "output_code:CompiledFxGraph.post_compile": _only_note_strides,
+            inductor + "memory:signpost_event": self._signpost,
+            inductor + "scheduler:Scheduler.__init__": self._schedule,
+            inductor + "async_compile:AsyncCompile.wakeup": lambda *_: None,
+            inductor + "async_compile:AsyncCompile.use_process_pool": lambda *_: False,
+            inductor + "fx_passes.pad_mm:get_cached_should_pad": lambda *_: device_facts.refuse("timings"),
+            folder + "__init__": _fold_on_cpu,
+            folder + "run": _fold_on_cpu,
+        }
+        return [Hook(target, (), wrapper) for target, wrapper in by_target.items()]
+
+
+def _plain_strides(output: Any) -> tuple[int, ...] | None:
+    """None tells AOTAutograd that the strides are those that it traced."""
+    try:
+        return tuple(map(int, output.get_layout().stride))
+    except (AttributeError, NotImplementedError, TypeError):  # No tensor, or symbolic.
+        return None
+
+
+def _load_module(_original: Any, _cls: Any, key: str, path: str, *args: object, **kwargs: object) -> Any:
+    """The graph's own module is the one with constants."""
+    if "attrs" not in kwargs and len(args) < 2:
+        device_facts.refuse("kernels to load")
+    return SimpleNamespace(call=None, __file__=path)
+
+
+def _only_note_strides(_original: Any, graph: Any, example_inputs: Any, *args: object) -> None:
+    """The asker does the rest, such as setting up CUDA graphs, as it loads the graph."""
+    set_tracing_context_output_strides(example_inputs, graph)
+
+
+class _OnCpu(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _fold_on_cpu(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """Inductor works out constants such as ``zeros(n) + 1`` on real tensors of one element."""
+    with _OnCpu():
+        return original(*args, **kwargs)
