@@ -161,6 +161,13 @@ def on_cluster(cluster, empty_caches):
 
 
 @pytest.fixture
+def every_graph_is_sent(monkeypatch):
+    """To a graph actor, however small it is."""
+    for name in ("LEAST_S_IF_ASKED_FOR", "LEAST_S_IF_SHARED", "LEAST_S_ALONE"):
+        monkeypatch.setattr(f"raycompile.inductor.graphs.remote.eligibility.{name}", 0)
+
+
+@pytest.fixture
 def fake_h100():
     import torch
 

@@ -19,11 +19,12 @@ from tests.support import fake_gpu, kernels
 BY_NAME = {feature.name: feature for feature in (*features.FEATURES, *backend.EARLY_HOOKS)}
 QUICK = {"core", "cpp_kernels", "triton_kernels", "graph_store", "pieces", "frame_warmup"}
 DEPENDENTS = {
-    "cpp_kernels": ["cutlass_rocm"],
+    "cpp_kernels": ["cutlass_rocm", "graph_actors", "graph_warmup"],
     "triton_kernels": ["tuning", "backward_gemms"],
-    "timing_checks": ["tuning", "backward_gemms", "graph_store", "backward_ahead"],
+    "timing_checks": ["tuning", "backward_gemms", "graph_store", "graph_actors", "graph_warmup"],
     "tuning": ["backward_gemms"],
-    "graph_store": ["backward_ahead"],
+    "graph_store": ["graph_actors", "graph_warmup"],
+    "graph_actors": ["graph_warmup"],
 }
 
 

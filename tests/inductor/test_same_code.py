@@ -1,4 +1,4 @@
-"""In the default mode, the generated code is stock's."""
+"""In the default mode, the generated code is stock's, though a graph actor made it."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.usefixtures("on_cluster"), pytest.mark.any_torch]
     [("gpt2", False, True), ("llama", True, False), ("bert", True, False), ("resnet", False, False)],
 )
 @pytest.mark.slow
-def test_the_code_is_stocks(empty_caches, monkeypatch, backward_ahead, family, dynamic, trains):
+def test_the_code_is_stocks(empty_caches, monkeypatch, every_graph_is_sent, family, dynamic, trains):
     make, make_inputs = FAMILIES[family]
     model, inputs = make().train(trains), make_inputs()
 
@@ -28,7 +28,6 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, backward_ahead, family, d
         with torch.set_grad_enabled(trains):
             output = torch.compile(model, backend=backend, dynamic=dynamic)(**inputs).last_hidden_state
         if trains:
-            backward_ahead()
             output.sum().backward()
         return list(map(comparable, modules)), output
 
@@ -36,5 +35,5 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, backward_ahead, family, d
     assert len(ours) >= 1 + trains
     assert ours == stocks
     assert torch.equal(output, expected)
-    assert raycompile.stats().graphs_ahead == trains
+    assert (raycompile.stats().graphs_remote, raycompile.stats().graphs_ahead) == (1, trains)
     assert_all_built_by_actors()

@@ -4,9 +4,11 @@ import raycompile
 
 
 def assert_all_built_by_actors(at_least=1):
+    """A graph that times kernels is compiled in the driver, which leaves its kernels to the actors."""
     stats = raycompile.stats()
     assert stats.compiled_remote >= at_least, stats
-    assert (stats.compiled_local, stats.fallback_reasons) == (0, {}), stats
+    assert stats.compiled_local == 0, stats
+    assert stats.fallback_reasons.keys() <= {"graph_needs_timings"}, stats
 
 
 def comparable(code):

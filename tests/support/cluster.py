@@ -80,6 +80,11 @@ def stalling_workers(stalled):
     return {"PYTHONPATH": str(_SITE), "TEST_STALLED": str(stalled)}
 
 
+def padded_results(size):
+    """Variables that add this many random bytes to the result of each graph job."""
+    return {"PYTHONPATH": str(_SITE), "TEST_PADDING": str(size)}
+
+
 def can_hide_folders():
     return bool(shutil.which("unshare")) and subprocess.run([*UNSHARE, "true"]).returncode == 0
 

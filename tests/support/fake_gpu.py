@@ -134,9 +134,7 @@ def install_device(monkeypatch):
     return _forget_what_torch_knows
 
 
-def compile_only(
-    function, *shapes, backend="raycompile", device="cuda:0", dtype=torch.float32, dynamic=False, **how
-):
+def compile_call(function, backend, *inputs, dynamic=False, **how):
     """Trace `function` and hand its graph to the backend."""
 
     def compile_and_discard(graph, inputs):
@@ -144,11 +142,15 @@ def compile_only(
         lookup_backend(backend)(graph, inputs, **how)
         return lambda *inputs: results
 
+    torch._dynamo.reset()
+    torch.compile(function, backend=compile_and_discard, dynamic=dynamic)(*inputs)
+
+
+def compile_only(function, *shapes, backend="raycompile", device="cuda:0", dtype=torch.float32, **how):
     with FakeTensorMode(allow_non_fake_inputs=True):
         tensors = [torch.empty(shape, device=device, dtype=dtype) for shape in shapes]
-    torch._dynamo.reset()
     with torch.no_grad():
-        torch.compile(function, backend=compile_and_discard, dynamic=dynamic)(*tensors)
+        compile_call(function, backend, *tensors, **how)
 
 
 def tune_only(options, **how):

@@ -59,7 +59,7 @@ class GraphCompiler:
         self._fork: int | None = None
         """The process id of the backward graph's fork. It is 0 within that fork."""
 
-        for hook in (*registered.HOOKS, *self._hooks()):
+        for hook in (*registered.HOOKS, *CONSTANTS_ON_CPU, *self._hooks()):
             hook.install()
 
     def warm_up(self) -> None:
@@ -202,7 +202,6 @@ class GraphCompiler:
     def _hooks(self) -> list[Hook]:
         inductor, aot = "torch._inductor.", "torch._functorch.aot_autograd:"
         autograd_cache = "torch._functorch._aot_autograd.autograd_cache:"
-        folder = inductor + "fx_passes.joint_graph:UniformValueConstantFolder."
         by_target: dict[str, Callable[..., object]] = {
             aot + "create_aot_state": self._start_tracing,
             aot + "aot_stage1_graph_capture": self._capture,
@@ -221,8 +220,6 @@ class GraphCompiler:
             inductor + "async_compile:AsyncCompile.wakeup": lambda *_: None,
             inductor + "async_compile:AsyncCompile.use_process_pool": lambda *_: False,
             inductor + "fx_passes.pad_mm:get_cached_should_pad": lambda *_: device_facts.refuse("timings"),
-            folder + "__init__": _fold_on_cpu,
-            folder + "run": _fold_on_cpu,
         }
         return [Hook(target, (), wrapper) for target, wrapper in by_target.items()]
 
@@ -257,3 +254,9 @@ def _fold_on_cpu(original: Callable[..., Any], *args: object, **kwargs: object) 
     """Inductor works out constants such as ``zeros(n) + 1`` on real tensors of one element."""
     with _OnCpu():
         return original(*args, **kwargs)
+
+
+CONSTANTS_ON_CPU = [
+    Hook(f"torch._inductor.fx_passes.joint_graph:UniformValueConstantFolder.{name}", (), _fold_on_cpu)
+    for name in ("__init__", "run")
+]

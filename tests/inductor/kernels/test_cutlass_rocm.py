@@ -16,6 +16,7 @@ from torch._inductor.exc import CUDACompileError
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
 import raycompile
+from raycompile.inductor import features
 from raycompile.inductor.graphs import registered
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors
@@ -118,7 +119,8 @@ def test_cutlass_candidates_that_time_out_are_not_built_again(fake_h100, tmp_pat
 
 
 @pytest.mark.any_torch
-def test_cutlass_is_not_taken_for_a_change_to_inductor(backward_ahead, tmp_path, monkeypatch):
+def test_cutlass_is_not_taken_for_a_change_to_inductor(tmp_path, monkeypatch):
+    features.install()
     with config.patch(cutlass_options(tmp_path, monkeypatch)):
         assert try_import_cutlass()
     importlib.import_module("torch._inductor.codegen.cutlass.lib_extensions.gemm_operation_extensions")

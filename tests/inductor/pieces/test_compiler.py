@@ -32,6 +32,7 @@ def test_a_model_of_another_depth_finds_its_pieces_in_the_store(new_machine, tmp
     report = json.loads(command("report", tmp_path, "--json").stdout)
     assert (report["counts"]["pieces_compiled"], report["counts"]["pieces_reused"]) == (3, 2)
     assert "piece 2: 3 nodes, used 3x" in [span["name"] for span in report["lanes"]["driver"]]
+    assert raycompile.stats().graphs_remote == 3
 
     new_machine()
     raycompile.configure(pieces="on")

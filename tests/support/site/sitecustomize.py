@@ -1,6 +1,6 @@
 """On the PYTHONPATH of test clusters that have no GPU. It gives each tuning process the simulated one.
 
-It also serves `stalling_workers`.
+It also serves `stalling_workers` and `padded_results`.
 """
 
 import os
@@ -16,7 +16,15 @@ def _simulate_a_gpu():
         fake_timing.take_over()
 
 
+def _pad_results():
+    if handler := sys.modules.get("raycompile.inductor.worker.graph_handler"):
+        padding, pack = os.urandom(int(os.environ["TEST_PADDING"])), handler.archive.pack
+        handler.archive.pack = lambda files: pack({name: it + padding for name, it in files.items()})
+
+
 os.register_at_fork(after_in_child=_simulate_a_gpu)
+if "TEST_PADDING" in os.environ:
+    os.register_at_fork(after_in_parent=_pad_results)
 
 if os.path.isdir(stalled := os.environ.get("TEST_STALLED", "")) and "default_worker.py" in str(sys.orig_argv):
     os.mkdir(os.path.join(stalled, str(os.getpid())))
