@@ -20,6 +20,7 @@ _START_TIMEOUT_S = 300.0
 
 # LLVM's heap only grows, so a child is replaced once it has grown this much since its first job.
 _MAX_GROWTH_BYTES = 32 * 2**20
+_MAX_GROWTH_BYTES_FOR_GRAPHS = 512 * 2**20  # Only results pass through it, and its start takes seconds.
 
 OnPart = Callable[[bytes], None]
 
@@ -137,7 +138,7 @@ class Builder:
         outcome, archive, size = answer
         if child.first_size is None:
             child.first_size = size
-        if size - child.first_size > _MAX_GROWTH_BYTES:
+        if size - child.first_size > (_MAX_GROWTH_BYTES_FOR_GRAPHS if job.is_graph else _MAX_GROWTH_BYTES):
             self.close()
         return outcome, archive
 

@@ -25,7 +25,7 @@ def main(family, folder):
 
     import raycompile
     from raycompile.inductor.graphs import fingerprint
-    from raycompile.inductor.worker import graph_compiler
+    from raycompile.inductor.worker import cpu_constants
     from tests.support import fake_gpu
     from tests.support.checks import comparable
     from tests.support.families import FAMILIES
@@ -34,7 +34,7 @@ def main(family, folder):
     fake_gpu.install(patch := pytest.MonkeyPatch())
     patch.setattr(joint_graph, "lazy_init", patterns)
     patch.setattr(fingerprint, "STOCK", {*fingerprint.STOCK, "tests"})
-    for hook in graph_compiler.CONSTANTS_ON_CPU:
+    for hook in cpu_constants.HOOKS:
         hook.install()
     raycompile.configure(fallback=False, worker_wait_s=120)
 

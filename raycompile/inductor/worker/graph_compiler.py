@@ -22,8 +22,6 @@ from torch._inductor import compile_fx, config
 from torch._inductor.utils import set_tracing_context_output_strides
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core.compilation import Compilation
@@ -33,12 +31,13 @@ from raycompile.inductor.graphs.remote import device_facts, process_state
 from raycompile.inductor.graphs.remote.eligibility import CompileHereError
 from raycompile.inductor.graphs.remote.jobs import Kernel
 from raycompile.inductor.graphs.remote.snapshot import Reader, Snapshot
+from raycompile.inductor.worker import cpu_constants
 from raycompile.jobs.job import GraphBuild, Job, Verdict
 from raycompile.settings import Settings
 
 Send = Callable[[tuple[str, object]], None]
 
-_OWN_CACHES = {"fx_graph_remote_cache": False, "autotune_remote_cache": False, "compile_threads": 1}
+_OWN_CACHES = {"fx_graph_remote_cache": False, "compile_threads": 1}
 _ALL_AT_ONCE = {"force_non_lazy_backward_lowering": True, "enable_remote_autograd_cache": False}
 
 
@@ -59,7 +58,8 @@ class GraphCompiler:
         self._fork: int | None = None
         """The process id of the backward graph's fork. It is 0 within that fork."""
 
-        for hook in (*registered.HOOKS, *CONSTANTS_ON_CPU, *self._hooks()):
+        torch.hub.tqdm.monitor_interval = 0  # Its thread could hold a lock at the moment of a fork.
+        for hook in (*registered.HOOKS, *cpu_constants.HOOKS, *self._hooks()):
             hook.install()
 
     def warm_up(self) -> None:
@@ -242,21 +242,3 @@ def _load_module(_original: Any, _cls: Any, key: str, path: str, *args: object, 
 def _only_note_strides(_original: Any, graph: Any, example_inputs: Any, *args: object) -> None:
     """The asker does the rest, such as setting up CUDA graphs, as it loads the graph."""
     set_tracing_context_output_strides(example_inputs, graph)
-
-
-class _OnCpu(TorchFunctionMode):  # type: ignore[misc]
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-
-def _fold_on_cpu(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    """Inductor works out constants such as ``zeros(n) + 1`` on real tensors of one element."""
-    with _OnCpu():
-        return original(*args, **kwargs)
-
-
-CONSTANTS_ON_CPU = [
-    Hook(f"torch._inductor.fx_passes.joint_graph:UniformValueConstantFolder.{name}", (), _fold_on_cpu)
-    for name in ("__init__", "run")
-]

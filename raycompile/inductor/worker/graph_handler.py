@@ -3,6 +3,7 @@
 So every graph starts from the same state, leaves no memory behind, and pays for no import.
 """
 
+import faulthandler
 import json
 import os
 import pickle
@@ -20,7 +21,6 @@ from typing import Any
 from raycompile.jobs import archive
 from raycompile.jobs.environment import GPU_MODEL_VARIABLE
 from raycompile.jobs.job import Job, Outcome, Verdict
-from raycompile.system.processes import describe_exit
 from raycompile.workers.cuda_stub import CudaStub
 from raycompile.workers.handler import Handler, Setup
 
@@ -69,7 +69,7 @@ class GraphHandler(Handler):
         _read_to_end(list(readers), collected.add)
         if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
             # The owner reports this process's last output, which has the fork's traceback.
-            print(describe_exit(code), flush=True)
+            faulthandler.disable()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.kill(os.getpid(), -code) if code < 0 else os._exit(code)
 

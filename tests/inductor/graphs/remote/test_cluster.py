@@ -103,9 +103,10 @@ def test_a_graph_that_crashes_every_actor_is_named_and_can_be_replayed(
     cluster = new_cluster(2)
     on_notice(Started, lambda: send(eventually(lambda: forks(cluster)), signal.SIGSEGV), times=6)
     raycompile.configure(address=cluster.address, fallback=False, worker_wait_s=120)
-    with pytest.raises(Exception, match=r"(?s)graph 0/0 of GPT2Model.*crashed.*SIGSEGV") as raised:
+    with pytest.raises(Exception, match=r"(?s)graph 0/0 of GPT2Model.*crashed.*signal 11") as raised:
         train_a_layer()
-    assert isinstance(error := raised.value.inner_exception, BrokenProcessPool)
+    error = raised.value.inner_exception
+    assert isinstance(error, BrokenProcessPool)
     replayed = command(*shlex.split(re.search(r"raycompile (replay .*)", str(error))[1]))
     assert replayed.stdout.startswith("Built graph 0/0"), replayed.stderr
 
