@@ -109,7 +109,7 @@ FEATURES = (
     ),
     Feature(
         "graph_actors",
-        ("graphs.remote.hooks", "graphs.remote.dispatch"),
+        ("graphs.remote.hooks", "graphs.remote.padding", "graphs.remote.dispatch"),
         "compiling every graph in this process",
         needs=("graph_store", "cpp_kernels"),
     ),

@@ -81,6 +81,9 @@ class GraphBuild:
     code: str
     """The graph as Python, for people to read."""
 
+    paddings: tuple[tuple[str, bool], ...] = ()
+    """Matmuls that the asker has timed, and whether to pad each."""
+
     @property
     def sources(self) -> dict[str, str]:
         return {"graph.py": self.code}

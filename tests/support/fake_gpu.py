@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.support import fake_timing
 from tests.support.kernels import matmul_relu
+from tests.support.stub_driver import FOR_CUDA_STUB
 
 FEW_CANDIDATES = {
     "max_autotune_gemm": True,
@@ -72,6 +73,8 @@ def install(monkeypatch):
         utils=SimpleNamespace(
             get_device_properties=lambda _: {
                 "max_shared_mem": 232448,
+                "multiprocessor_count": 132,
+                "sm_clock_rate": 1980000,
                 "mem_clock_rate": 2619000,
                 "mem_bus_width": 5120,
             }
@@ -79,6 +82,7 @@ def install(monkeypatch):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
+    monkeypatch.setattr("raycompile.workers.cuda_stub.read_properties", lambda _: FOR_CUDA_STUB)
     fake_timing.install(monkeypatch)
     return install_device(monkeypatch)
 

@@ -10,12 +10,12 @@ import tempfile
 
 from raycompile.workers.cuda_stub import CudaStub
 
-_COMPUTE_CAPABILITY_AT = 360  # In cudaDeviceProp.
+# The start of a cudaDeviceProp, up to the compute capability.
+FOR_CUDA_STUB = b"NVIDIA H100".ljust(360, b"\0") + struct.pack("ii", 9, 0)
 
 
 def main(family, folder):
-    stub = CudaStub(folder)
-    stub.describe(b"NVIDIA H100".ljust(_COMPUTE_CAPABILITY_AT, b"\0") + struct.pack("ii", 9, 0), 0)
+    CudaStub(folder).describe(FOR_CUDA_STUB, 0)
     import pytest
     import torch
     from torch._inductor.fx_passes import joint_graph

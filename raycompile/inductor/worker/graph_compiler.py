@@ -27,7 +27,7 @@ from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.gc_thresholds import collecting_less
 from raycompile.inductor.graphs import donated_buffers, graph_keys, memory_report, registered
-from raycompile.inductor.graphs.remote import device_facts, process_state
+from raycompile.inductor.graphs.remote import device_facts, padding, process_state
 from raycompile.inductor.graphs.remote.eligibility import CompileHereError
 from raycompile.inductor.graphs.remote.jobs import Kernel
 from raycompile.inductor.graphs.remote.snapshot import Reader, Snapshot
@@ -53,6 +53,7 @@ class GraphCompiler:
         self._job_key, self._kind = "", "inference"
         self._snapshot: Snapshot | None = None
         self._has_traced = self._has_entry = False
+        self._paddings: dict[str, bool] = {}
         self._send: Send = lambda _: None
         self._send_from_fork: Send | None = None
         self._fork: int | None = None
@@ -84,7 +85,7 @@ class GraphCompiler:
         """The last message is the ending. Without ``send_from_fork``, all happens in this process."""
         assert isinstance(job.build, GraphBuild)
         self._job_key, self._send, self._send_from_fork = job.key, send, send_from_fork
-        self._has_entry = False
+        self._has_entry, self._paddings = False, dict(job.build.paddings)
         ending = Verdict.BUILT, "", ""
         try:
             with collecting_less():
@@ -179,6 +180,11 @@ class GraphCompiler:
         self._send(("kernel", Kernel(name, body)))
         return original(wrapper, name, body, *args, **kwargs)
 
+    def _should_pad(self, _original: Any, matmul: str) -> bool:
+        pads = self._paddings.get(matmul, padding.guess(matmul))
+        self._send(("padding", (matmul, pads)))
+        return pads
+
     def _save_inductors(self, original: Callable[..., None], key: str, content: bytes) -> None:
         if not device_facts.refused:
             original(key, content)
@@ -219,7 +225,8 @@ class GraphCompiler:
             inductor + "scheduler:Scheduler.__init__": self._schedule,
             inductor + "async_compile:AsyncCompile.wakeup": lambda *_: None,
             inductor + "async_compile:AsyncCompile.use_process_pool": lambda *_: False,
-            inductor + "fx_passes.pad_mm:get_cached_should_pad": lambda *_: device_facts.refuse("timings"),
+            inductor + "fx_passes.pad_mm:get_cached_should_pad": self._should_pad,
+            inductor + "fx_passes.pad_mm:should_pad_bench_key": lambda _, *args: padding.describe(*args),
         }
         return [Hook(target, (), wrapper) for target, wrapper in by_target.items()]
 

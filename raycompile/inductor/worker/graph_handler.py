@@ -95,8 +95,8 @@ class _Collected:
     def add(self, message: tuple[str, Any]) -> None:
         kind, content = message
         self._by_kind[kind].append(content)
-        if kind == "kernel":
-            self._report(json.dumps(content).encode())
+        if kind in ("kernel", "padding"):
+            self._report(json.dumps(message).encode())
 
     @property
     def ending(self) -> tuple[Verdict, str, str]:
@@ -111,6 +111,7 @@ class _Collected:
             autograds_entry=found["autograd"][0],
             inductors_entries=dict(found["inductor"]),
             kernels=list(dict.fromkeys(found["kernel"])),
+            paddings=dict(found["padding"]),
             has_backward=bool(found["backward"]),
             memory_estimates=list(dict(found["memory"]).items()),
         )

@@ -58,6 +58,9 @@ class Result(NamedTuple):
     kernels: list[Kernel]
     has_backward: bool
 
+    paddings: dict[str, bool]
+    """What the actor took for true. It is not to be used before the asker has timed each."""
+
     memory_estimates: list[tuple[str, Any]]
     """For each graph: its kind, and the arguments of Inductor's signpost."""
 
@@ -88,6 +91,14 @@ def job(compilation: Compilation, name: str, graph: GraphModule, miss: Miss) -> 
     tools = toolchain(torch.cuda.current_device() if is_for_gpu else None)
     key = tools.key(compilation.settings.namespace_or_user, stored_as, hints, recorder.is_on)
     return Job(key, name, tools, GraphBuild(dumped, graph.code))
+
+
+def with_paddings(first: Job, paddings: dict[str, bool]) -> Job:
+    assert isinstance(first.build, GraphBuild)
+    known = tuple(sorted(paddings.items()))
+    return replace(
+        first, key=first.toolchain.key(first.key, known), build=replace(first.build, paddings=known)
+    )
 
 
 def new_destination() -> Destination:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import enum
+import functools
 import json
 import logging
 from collections import deque
@@ -19,10 +20,11 @@ from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.context import bound
 from raycompile.inductor.core.tasks import Compiled, Task
 from raycompile.inductor.graphs import cache, graph_keys
-from raycompile.inductor.graphs.remote import eligibility, hooks, jobs
+from raycompile.inductor.graphs.remote import eligibility, hooks, jobs, padding
 from raycompile.inductor.graphs.remote.eligibility import CompileHereError
 from raycompile.inductor.graphs.remote.jobs import Kernel, Miss, Result
 from raycompile.inductor.kernels import cpp_hooks
+from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import JobNotice, Priority, Progress, Requeued, Started
 from raycompile.report import activity
 from raycompile.report.counters import counters
@@ -57,6 +59,9 @@ class RemoteGraph:
         self.build: Build | None = None
         self.compiled: Compiled | None = None
         self._key = ""
+        self._job: Job | None = None
+        self._paddings: dict[str, bool] = {}
+        self._has_wrong_guess = False
         self._result: Result | None = None
         self._reported: deque[bytes] = deque()
         self._kernels: set[Kernel] = set()
@@ -81,21 +86,22 @@ class RemoteGraph:
         self._compile(hooks.Call(lambda _: self._keep_here(because.reason, str(because))))
 
     def follow(self) -> None:
-        """Start the kernels that the actor has generated, and take the result if it has come."""
+        """Do this process's part for what the actor has reported, and take the result if it has come."""
         assert self.build is not None
-        while self._reported:
-            self._start_kernel(Kernel(*json.loads(self._reported.popleft())))
-        if not self.build.done():
-            return
         try:
-            self.build.result()
-            self._result = jobs.take_result(self.build.order.destination)
+            while self._reported:
+                kind, content = json.loads(self._reported.popleft())
+                if kind == "padding":
+                    self._check_padding(*content)
+                elif not self._has_wrong_guess:
+                    self._start_kernel(Kernel(*content))
+            if self.build.done() and not self._has_wrong_guess:
+                self.build.result()
+                self._on_result(jobs.take_result(self.build.order.destination))
+            if self._has_wrong_guess:
+                self._send_again()
         except Exception as error:
             self._on_failure(error)
-            return
-        self.stage = Stage.ARRIVED
-        for kernel in self._result.kernels:
-            self._start_kernel(kernel)
 
     def finish(self) -> None:
         """Load the result, or else compile the graph as stock does, which also raises the user's errors."""
@@ -129,22 +135,45 @@ class RemoteGraph:
         except Exception as error:
             log.debug("cannot make a job of %s", task.name, exc_info=True)
             raise CompileHereError("graph_cannot_be_sent", repr(error)) from None
+        self._key, self._job, self.stage = miss.aot_config.cache_info.cache_key, job, Stage.SENT
         gains = eligibility.trains(miss.fake_inputs) or eligibility.has_other_ranks()
-        request = replace(
-            compilation.builds.request(job, jobs.new_destination(), Priority.NEEDED, is_candidate=False),
-            worth_waiting_s=min(_LONGEST_WAIT_S, _SAVED_SHARE * self.estimated_s * gains),
-            on_notice=self._on_notice,
-        )
-        self._key, self.stage = miss.aot_config.cache_info.cache_key, Stage.SENT
-        self.build = compilation.builds.send(request)
+        self._send(job, worth_waiting_s=min(_LONGEST_WAIT_S, _SAVED_SHARE * self.estimated_s * gains))
+
+    def _send(self, job: Job, worth_waiting_s: float) -> None:
+        builds = self._compilation.builds
+        self._reported, self.is_started, self._has_wrong_guess = deque(), False, False
+        request = builds.request(job, jobs.new_destination(), Priority.NEEDED, is_candidate=False)
+        on_notice = functools.partial(self._on_notice, self._reported)
+        self.build = builds.send(replace(request, worth_waiting_s=worth_waiting_s, on_notice=on_notice))
         self.build.add_done_callback(lambda _: self._wake())
 
-    def _on_notice(self, notice: JobNotice) -> None:
+    def _send_again(self) -> None:
+        """This ends, since each time the actor has one more answer."""
+        assert self.build is not None
+        assert self._job is not None
+        self._compilation.builds.cancel([self.build])
+        counters.add("retries")
+        self._send(jobs.with_paddings(self._job, self._paddings), self.build.order.worth_waiting_s)
+
+    def _on_notice(self, reported: deque[bytes], notice: JobNotice) -> None:
         if isinstance(notice, Progress):
-            self._reported.extend(notice.parts)
+            reported.extend(notice.parts)
         elif isinstance(notice, Started | Requeued):
             self.is_started = isinstance(notice, Started)
         self._wake()
+
+    def _on_result(self, result: Result) -> None:
+        for matmul, pads in result.paddings.items():
+            self._check_padding(matmul, pads)
+        if not self._has_wrong_guess:
+            self._result, self.stage = result, Stage.ARRIVED
+            for kernel in result.kernels:
+                self._start_kernel(kernel)
+
+    def _check_padding(self, matmul: str, pads: bool) -> None:
+        if matmul not in self._paddings:
+            self._paddings[matmul] = padding.measure(matmul)
+        self._has_wrong_guess |= self._paddings[matmul] != pads
 
     def _start_kernel(self, kernel: Kernel) -> None:
         if kernel in self._kernels:

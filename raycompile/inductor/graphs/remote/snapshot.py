@@ -150,9 +150,9 @@ class _Pickler(pickle.Pickler):
             return _operator, (str(value),)
         if is_users_code(value):
             raise pickle.PicklingError(f"{value} is not part of torch")
-        is_closure = type(value) is FunctionType and "<locals>" in value.__qualname__  # As max_pool2d is.
-        if is_closure and _function(value.__module__, value.__name__) is value:
-            return _function, (value.__module__, value.__name__)
+        if isinstance(value, FunctionType) and "<locals>" in value.__qualname__:  # As max_pool2d is.
+            name = value.__module__, value.__name__
+            return (_function, name) if _function(*name) is value else NotImplemented
         return NotImplemented
 
 

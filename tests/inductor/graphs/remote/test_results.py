@@ -9,6 +9,7 @@ from types import FunctionType
 import pytest
 import torch
 from torch._inductor import lowering
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch.testing import assert_close
@@ -17,7 +18,7 @@ import raycompile
 from raycompile.inductor import features
 from raycompile.inductor.graphs import registered
 from raycompile.inductor.graphs.remote import jobs
-from tests.support import kernels
+from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.pieces import assert_matches_eager
 
@@ -191,6 +192,21 @@ def test_options_that_keep_a_graph_here(options, reason):
     x = torch.randn(8, requires_grad=True)
     assert_close(ours(kernels.pointwise, options=options)(x), kernels.pointwise(x))
     assert_compiled_here(reason)
+
+
+@pytest.mark.parametrize("padding_is_faster", [True, False])
+def test_whether_to_pad_is_timed_here_and_a_wrong_guess_is_sent_again(
+    fake_h100, monkeypatch, padding_is_faster
+):
+    times = iter([2.0, 1.0 if padding_is_faster else 3.0])
+    monkeypatch.setattr(pad_mm, "get_do_bench", lambda *_: lambda _: next(times))
+    monkeypatch.setattr(GraphLowering, "run", None)
+    monkeypatch.setattr(GraphLowering, "save_output_code", (modules := []).append)
+    monkeypatch.setattr(torch, "randn", lambda size, dtype, device: torch.empty(size, dtype=dtype))
+    fake_gpu.compile_only(kernels.matmul_relu, (2048, 2048), (2048, 5001), dtype=torch.bfloat16)
+    assert ("5008" in modules[0]) == padding_is_faster
+    assert (raycompile.stats().retries, next(times, None)) == (not padding_is_faster, None)
+    assert_all_built_by_actors()
 
 
 @pytest.mark.slow

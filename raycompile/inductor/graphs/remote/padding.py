@@ -1,0 +1,75 @@
+"""Inductor times whether to pad a matmul of unaligned sizes, and a graph actor has no GPU to time it on.
+
+So the actor guesses, reports its guess and goes on. The driver times it meanwhile, with Inductor's own code.
+If the guess was wrong, the graph is sent again with the answer.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor.fx_passes import pad_mm
+from torch._subclasses import FakeTensorMode
+
+from raycompile.inductor.compat.hook import Hook
+
+_FACTORS = ("mat1", "mat2")
+
+
+class Matmul(NamedTuple):
+    """As JSON, it is the name of a guess or an answer."""
+
+    operator: str
+
+    tensors: list[tuple[list[int], list[int], str]]
+    """The shape, strides and type of the two factors, and of any bias."""
+
+    is_padded_for_free: dict[str, bool]
+    """For each factor: whether the kernel that makes it could write it padded."""
+
+
+def describe(match: Any, mat1: torch.Tensor, mat2: torch.Tensor, operator: Any, bias: Any = None) -> str:
+    """It takes the arguments of Inductor's ``should_pad_bench_key``."""
+    tensors = [
+        (_examples(it.shape), _examples(it.stride()), str(it.dtype).removeprefix("torch."))
+        for it in (mat1, mat2, bias)
+        if it is not None
+    ]
+    is_free = {name: pad_mm.should_exclude_padding_time(match, name) for name in _FACTORS}
+    return json.dumps(Matmul(operator.__name__, tensors, is_free))
+
+
+def _examples(sizes: Any) -> list[int]:
+    return [int(size.node.hint if isinstance(size, torch.SymInt) else size) for size in sizes]
+
+
+def guess(described: str) -> bool:
+    """cuBLAS is far slower in 16 bits if the rows of a matrix in memory are not aligned."""
+    (left, left_strides, dtype), (right, right_strides, _), *_ = Matmul(*json.loads(described)).tensors
+    rows = max(left_strides[-2:]), max(right_strides[-2:]), right[-1]
+    return len(left) == 2 and "16" in dtype and any(length % 8 for length in rows)
+
+
+def measure(described: str) -> bool:
+    """On the current GPU, unless Inductor's local cache has the answer."""
+    matmul = Matmul(*json.loads(described))
+    with FakeTensorMode():
+        mat1, mat2, *bias = (
+            torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cuda")
+            for shape, strides, dtype in matmul.tensors
+        )
+    return bool(pad_mm._should_pad(matmul, mat1, mat2, getattr(torch.ops.aten, matmul.operator), *bias))
+
+
+def _is_padded_for_free(original: Callable[..., bool], match: Any, arg_name: str) -> bool:
+    return match.is_padded_for_free[arg_name] if isinstance(match, Matmul) else original(match, arg_name)
+
+
+HOOKS = [
+    Hook(
+        "torch._inductor.fx_passes.pad_mm:should_exclude_padding_time",
+        ("match", "arg_name"),
+        _is_padded_for_free,
+    )
+]
