@@ -28,8 +28,8 @@ def _sample(results):
     return [it.detach().flatten()[:: it.numel() // _SAMPLED | 1].clone() for it in results]
 
 
-def _serve(name, side):
-    """Prints the measurement, and then times a turn for each line of input."""
+def _serve(name, backend, side):
+    """Prints the measurement, and then answers each line of input, "gpu" or "wall", with that time."""
     import torch
     from torch._dynamo.utils import compilation_time_metrics as phases
 
@@ -52,7 +52,7 @@ def _serve(name, side):
         layers = model.model.layers
         model.model.layers = torch.nn.ModuleList(map(torch.compile, layers))
     else:
-        compiled = torch.compile(model, backend=side, mode=workload.mode)
+        compiled = torch.compile(model, backend=backend, mode=workload.mode)
     step(compiled)
     seconds = time.perf_counter() - start
     dynamo_s = sum(phases["_compile.compile_inner"]) - sum(phases["OutputGraph.call_user_compiler"])
@@ -62,7 +62,6 @@ def _serve(name, side):
     for _ in range(3):
         results = _sample(step(compiled))
     peak = torch.cuda.max_memory_allocated()
-    gpu_ms = step_ms(lambda: step(compiled), "cuda", steps=5)
     with torch.compiler.set_stance("force_eager"):
         references = _sample(step(model))
     errors = [
@@ -71,14 +70,17 @@ def _serve(name, side):
         if results[part]
     ]
     stats = {**dataclasses.asdict(raycompile.stats()), "slowest": None}
-    found = {"seconds": seconds, "dynamo_s": dynamo_s, "gpu_ms": gpu_ms, "peak": peak, "errors": errors}
+    found = {"seconds": seconds, "dynamo_s": dynamo_s, "peak": peak, "errors": errors}
     answer = {**found, "stats": stats, "phases": times}
     while True:
         model.zero_grad()
         torch.cuda.empty_cache()
         print(json.dumps(answer), flush=True)
-        if not sys.stdin.readline():
+        if not (wanted := sys.stdin.readline().strip()):
             os._exit(0)  # Tearing down a large model takes seconds.
+        if wanted == "gpu":
+            answer = step_ms(lambda: step(compiled), "cuda", steps=5)
+            continue
         step(compiled)
         answer = []
         for _ in range(_STEPS_A_TURN):
@@ -87,35 +89,50 @@ def _serve(name, side):
             answer.append(1000 * (time.perf_counter() - start))
 
 
-def _measure(name, sides):
-    runs, processes = {}, {}
-    with contextlib.ExitStack() as stack:
+class _Side:
+    """The process of one side."""
+
+    def __init__(self, stack, name, side):
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        backend, env = stack.enter_context(SIDES["stock" if side == "by hand" else side]())
+        script = f"from benchmarks.large_models import _serve; _serve({name!r}, {backend!r}, {side!r})"
+        self._name = f"{name} with {side}"
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", script],
+            env=os.environ | cold_environment(folder) | env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        stack.enter_context(self.process)
+        self.run = {**self._read(), "wall_ms": []}
+
+    def ask(self, what):
+        print(what, file=self.process.stdin, flush=True)
+        return self._read()
+
+    def _read(self):
+        if not (line := self.process.stdout.readline()):
+            raise click.ClickException(f"{self._name} failed")
+        return json.loads(line)
+
+
+def _measure(name, sides):
+    started = {}
+    with contextlib.ExitStack() as stack:
         for side in sides:
-            env = stack.enter_context(SIDES["running" if side == "raycompile" else "stock"]())[1]
-            script = f"from benchmarks.large_models import _serve; _serve({name!r}, {side!r})"
-            processes[side] = process = subprocess.Popen(
-                [sys.executable, "-c", script],
-                env=os.environ | cold_environment(folder) | env,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            stack.enter_context(process)
-            if not (line := process.stdout.readline()):
-                raise click.ClickException(f"{name} failed with {side}")
-            runs[side] = {**json.loads(line), "wall_ms": []}
+            started[side] = it = _Side(stack, name, side)
+            it.run["gpu_ms"] = it.ask("gpu")
             if side == "by hand":  # Three copies of the largest model leave no room for a step.
-                processes.pop(side).communicate()
-        for side, process in list(processes.items()) * _TURNS:
-            print(file=process.stdin, flush=True)
-            runs[side]["wall_ms"] += json.loads(process.stdout.readline())
-    return runs
+                it.process.communicate()
+        for it in [it for it in started.values() if it.process.poll() is None] * _TURNS:
+            it.run["wall_ms"] += it.ask("wall")
+    return {side: it.run for side, it in started.items()}
 
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1)
-@click.option("--side", "sides", multiple=True, type=click.Choice(["by hand", "inductor", "raycompile"]))
+@click.option("--side", "sides", multiple=True, type=click.Choice(["by hand", *SIDES]))
 @click.option("--log", type=click.File("a"), help="Append every run here, as a line of JSON.")
 def main(workloads, sides, log):
     click.echo(
@@ -123,7 +140,7 @@ def main(workloads, sides, log):
     )
     click.echo("|---" * 9 + "|")
     for name in workloads or ("llama-8b", "llama-32", "llama-8b-decoding"):
-        for side, run in _measure(name, sides or ("by hand", "inductor", "raycompile")).items():
+        for side, run in _measure(name, sides or ("by hand", "stock", "running")).items():
             wall = f"{statistics.median(run['wall_ms']):.2f}" if run["wall_ms"] else ""
             click.echo(
                 f"| {name} | {side} | {run['seconds']:.1f} | {run['dynamo_s']:.1f} | {run['gpu_ms']:.2f} "

@@ -58,6 +58,11 @@ def _resnet():
     return model, {"pixel_values": torch.randn(32, 3, 224, 224, dtype=torch.bfloat16)}
 
 
+def _resnet_training():
+    model, inputs = _resnet()
+    return model, {**inputs, "labels": torch.randint(1000, (32,))}
+
+
 class _OneKernel(torch.nn.Module):
     def forward(self, x):
         return SimpleNamespace(logits=x.sin() * 2)
@@ -81,7 +86,7 @@ class Workload:
             model, inputs = self.make()
         model.to(torch.bfloat16 if self.device == "cuda" else torch.float32).train(self.trains)
         if self.trains:
-            inputs["labels"] = inputs["input_ids"]
+            inputs.setdefault("labels", inputs.get("input_ids"))
         return model, inputs
 
     def step(self, model, inputs):
@@ -106,6 +111,7 @@ WORKLOADS = {
     **{f"llama-{layers}": Workload(lambda it=layers: _llama(it), trains=True) for layers in (8, 32, 80)},
     "llama-1b": Workload(lambda: _llama(22), trains=False),
     "resnet50": Workload(_resnet, trains=False, mode="reduce-overhead"),
+    "resnet50-training": Workload(_resnet_training, trains=True),
     "one-kernel": Workload(_one_kernel, trains=False, device="cuda" if torch.cuda.is_available() else "cpu"),
     "distilgpt2": Workload(lambda: _gpt2(6, 1, 128), trains=False, device="cpu"),
 }

@@ -1,4 +1,7 @@
-"""Backward graphs that another process compiled."""
+"""Graphs that an actor without a GPU has compiled."""
+
+import contextlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,35 +11,45 @@ from torch.testing import assert_close
 import raycompile
 from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.families import FAMILIES
-from tests.support.kernels import saves_a_product
+from tests.support.kernels import matmul_relu, saves_a_product
 
-pytestmark = pytest.mark.usefixtures("on_cluster")
+pytestmark = pytest.mark.usefixtures("on_cluster", "every_graph_is_sent")
 
 
-@pytest.mark.parametrize(("family", "cuda_graphs"), [("gpt2", False), ("llama", True), ("bert", False)])
-def test_the_backward_code_is_stocks(empty_caches, backward_ahead, monkeypatch, family, cuda_graphs):
+@pytest.mark.parametrize(
+    ("family", "mode"), [("gpt2", None), ("llama", "reduce-overhead"), ("bert", None), ("resnet", None)]
+)
+def test_the_code_is_stocks(empty_caches, monkeypatch, cluster, family, mode):
     make, make_inputs = FAMILIES[family]
     with torch.device("cuda"):
-        model, inputs = make().eval().bfloat16(), make_inputs()
+        model = make().eval().bfloat16()
+        inputs = {name: it.bfloat16() if it.is_floating_point() else it for name, it in make_inputs().items()}
 
     def train(backend):
         empty_caches()
         monkeypatch.setattr(GraphLowering, "save_output_code", (modules := []).append)
-        # Padding is decided by timing.
-        options = {"triton.cudagraphs": cuda_graphs, "shape_padding": False}
-        compiled = torch.compile(model, backend=backend, options=options)
+        compiled = torch.compile(model, backend=backend, mode=mode)
         for _ in range(3):
             model.zero_grad()
-            loss = compiled(**inputs).last_hidden_state[..., 0].sum()
-            backward_ahead()
-            loss.backward()
+            with torch.device("cuda") if family == "bert" else contextlib.nullcontext():
+                compiled(**inputs).last_hidden_state[..., 0].sum().backward()
         gradients = [weight.grad.clone() for weight in model.parameters() if weight.grad is not None]
         return list(map(comparable, modules)), gradients
 
     (stocks, expected), (ours, gradients) = train("inductor"), train("raycompile")
+    assert_all_built_by_actors()
     assert raycompile.stats().graphs_ahead == 1
-    assert ours == stocks
     assert_close(gradients, expected, atol=2e-2, rtol=2e-2)
+    assert ours == stocks
+
+    maps = [Path(f"/proc/{it.pid}/maps").read_text() for it in cluster.processes("raycompile.workers")]
+    assert {"/dev/nvidia" in it for it in maps if "cuda_stub" in it} == {False}
+
+
+def test_padding_is_timed_on_this_gpu():
+    a, b = (torch.randn(shape, device="cuda").bfloat16() for shape in ((2048, 2048), (2048, 5001)))
+    assert_close(torch.compile(matmul_relu, backend="raycompile")(a, b), matmul_relu(a, b), atol=1, rtol=0.02)
+    assert raycompile.stats().graphs_remote == 1
     assert_all_built_by_actors()
 
 

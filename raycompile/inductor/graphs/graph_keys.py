@@ -66,8 +66,17 @@ class _Scan(FeatureState):
     """A hit looks up three entries, and a scan takes tens of milliseconds. Each lowering has a new scan."""
 
     @functools.cached_property
+    def additions(self) -> list[Addition]:
+        return registered.find()
+
+    @functools.cached_property
     def code(self) -> object:
-        return _registered_code()
+        return _registered_code(self.additions)
+
+
+def additions(compilation: Compilation) -> list[Addition]:
+    """The code that others have added to the compiler."""
+    return compilation.state(_Scan).additions or registered.in_options()
 
 
 def in_store(compilation: Compilation, key: str) -> object:
@@ -108,15 +117,15 @@ def _process() -> object:
     )
 
 
-def _registered_code() -> object:
+def _registered_code(added: list[Addition]) -> object:
     # torch's key has the uuid() of a pass, which vouches for whatever the fingerprint cannot cover.
     passes = [(it.place, fingerprint(it.code).digest) for it in registered.in_options()]
     own = digests.short(registered.lowerings_by_name())
-    return passes, own, _fingerprints(registered.find()), registered.replaced_kernels()
+    return passes, own, _fingerprints(added), registered.replaced_kernels()
 
 
-def _fingerprints(additions: list[Addition]) -> list[tuple[str, str]]:
-    found = [(addition.place, fingerprint(addition.code)) for addition in additions]
+def _fingerprints(added: list[Addition]) -> list[tuple[str, str]]:
+    found = [(addition.place, fingerprint(addition.code)) for addition in added]
     for place, (_, unknown) in found:
         if unknown is not None:
             raise NoKeyError("graph_key_unknown", f"no key can cover {unknown}, for {place}")

@@ -43,6 +43,8 @@ def layout_of(tensor: torch.Tensor) -> Layout | None:
 
 
 def _is(size: object, wanted: object) -> bool:
+    if type(size) is int and type(wanted) is int:
+        return size == wanted
     return bool(statically_known_true(sym_eq(size, wanted)))
 
 

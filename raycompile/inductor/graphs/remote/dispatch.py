@@ -4,28 +4,18 @@ The driver looks each up and sends it. It then does whichever is next: start the
 compile a graph that no actor can or will take, or load one whose kernels are built.
 """
 
-import contextlib
-import importlib
 import threading
 from collections.abc import Sequence
 
 from raycompile.inductor.core import context
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.tasks import Compiled, Task, one_by_one
-from raycompile.inductor.graphs.remote import eligibility
+from raycompile.inductor.graphs.remote import eligibility, idle_setup
 from raycompile.inductor.graphs.remote.eligibility import CompileHereError
 from raycompile.inductor.graphs.remote.remote_graph import RemoteGraph, Stage
 from raycompile.report import activity
 
 _CHECK_S = 0.05
-
-# What a generated module imports, and what runs it.
-_NEEDED_TO_LOAD = (
-    "select_algorithm",
-    "runtime.triton_heuristics",
-    "codegen.memory_planning",
-    "cudagraph_trees",
-)
 
 
 def side_by_side(tasks: Sequence[Task]) -> list[Compiled]:
@@ -79,7 +69,7 @@ class Dispatch:
                 self._at(Stage.ARRIVED) if not (sent and kernels) else ()
             ):
                 ready[0].finish()
-            elif not _prepare_to_load():
+            elif not (sent and idle_setup.do_next(sent[-1].estimated_s)):
                 self._await(sent)
         return [graph.compiled for graph in self._graphs if graph.compiled is not None]
 
@@ -100,15 +90,3 @@ class Dispatch:
     def _at(self, stage: Stage) -> list[RemoteGraph]:
         """The smallest comes first."""
         return sorted((it for it in self._graphs if it.stage is stage), key=lambda it: it.estimated_s)
-
-
-_to_import = list(_NEEDED_TO_LOAD)
-
-
-def _prepare_to_load() -> bool:
-    """Does one more part of this process's once-only set-up. False if none is left."""
-    if not _to_import:
-        return False
-    with contextlib.suppress(ImportError):
-        importlib.import_module(f"torch._inductor.{_to_import.pop()}")
-    return True

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.traits import runs_collectives, tunes_widely
-from raycompile.inductor.graphs import registered
+from raycompile.inductor.graphs import graph_keys, registered
 from raycompile.jobs.protocol import SPARE_FROM_CORES
 from raycompile.system import machine
 
@@ -86,7 +86,7 @@ def _has_spare_cores(compilation: Compilation) -> bool:
 
 def check_graph(compilation: Compilation, graph: GraphModule, fake_inputs: Sequence[object]) -> None:
     """Raises CompileHereError. What only pickling the graph or making its key shows is not checked here."""
-    if additions := registered.find() or registered.in_options():
+    if additions := graph_keys.additions(compilation):
         raise CompileHereError("graph_has_added_code", f"the compiler has been given {additions[0].place}")
     if trains(fake_inputs) and not compilation.settings.backward_ahead:
         raise CompileHereError("backward_ahead_is_off")

@@ -1,0 +1,44 @@
+"""This process's once-only imports and set-up, done step by step while it waits for graph actors."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+
+import torch
+
+# An actor reports no kernel for the first seconds of a graph that takes this long.
+_LONG_S = 15.0
+
+# What a generated module imports, and what runs it.
+_NEEDED_TO_LOAD = (
+    "cudagraph_trees",
+    "codegen.memory_planning",
+    "runtime.triton_heuristics",
+    "select_algorithm",
+)
+
+
+def _register_patterns() -> None:
+    """This takes seconds, and only serves a later graph that is too small to send."""
+    from torch._inductor.fx_passes import joint_graph, post_grad
+
+    gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    joint_graph.lazy_init(gpu or torch.device("cpu"))
+    post_grad.lazy_init()
+
+
+_steps: list[tuple[float, Callable[[], object]]] = [
+    *((0.0, functools.partial(importlib.import_module, f"torch._inductor.{it}")) for it in _NEEDED_TO_LOAD),
+    (_LONG_S, _register_patterns),
+]
+"""Each with the least time that the awaited graph must be expected to take."""
+
+
+def do_next(awaited_s: float) -> bool:
+    """False if no step is left that fits."""
+    if not _steps or _steps[0][0] > awaited_s:
+        return False
+    with contextlib.suppress(Exception):  # Inductor repeats this step, and raises the error itself.
+        _steps.pop(0)[1]()
+    return True
