@@ -3,6 +3,9 @@
 Importing this package starts nothing, and imports neither torch nor Ray.
 """
 
+import math
+import sys
+
 from raycompile._version import __version__ as __version__
 from raycompile.errors import (
     ClusterUnavailableError,
@@ -26,6 +29,7 @@ __all__ = [
     "enable",
     "shutdown",
     "stats",
+    "wait",
 ]
 
 
@@ -41,6 +45,17 @@ def disable() -> None:
     from raycompile.inductor.core import context
 
     context.set_enabled(False)
+
+
+def wait(timeout: float | None = None) -> bool:
+    """Wait for the graphs that are compiling in the background, and swap them in.
+
+    Returns False if ``timeout`` seconds ran out first. A swap that has begun is finished.
+    """
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise ValueError(f"timeout is {timeout!r}. It must be None or a number of seconds, 0 or more.")
+    pending = sys.modules.get("raycompile.inductor.background.pending")
+    return pending is None or bool(pending.wait(math.inf if timeout is None else timeout))
 
 
 def shutdown() -> None:

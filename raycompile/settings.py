@@ -47,6 +47,9 @@ class Settings:
     backward_ahead: bool = True
     """Let a graph actor compile a backward graph beside its forward. Off: training graphs stay here."""
 
+    background: bool = False
+    """Run a graph eagerly until the cluster has compiled it."""
+
     store: str = ""
     """A folder on the head node, or an fsspec URL. Unset: the user's cache folder on the head node."""
 
@@ -211,6 +214,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "worker_wait_s": _wait,
     "force": _flag,
     "backward_ahead": _flag,
+    "background": _flag,
     "max_workers": _count,
     "compile_timeout_s": _timeout,
     "on_timeout": _one_of("skip", "raise"),

@@ -119,6 +119,7 @@ FEATURES = (
         "starting graph actors only once Dynamo has traced a graph",
         needs=("graph_actors",),
     ),
+    Feature("background", ("background.deferral",), "compiling in the foreground", needs=("graph_actors",)),
     Feature("enabled_backend", ("pipeline",), "compiling graphs whole and in this process under enable()"),
     Feature("pieces", ("pieces.hooks",), "compiling every graph whole"),
     Feature("memory_report", ("graphs.memory_report",), "recording no estimates of peak memory"),

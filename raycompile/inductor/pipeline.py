@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch._guards import TracingContext
 from torch._inductor import config
 from torch.fx import GraphModule
 
@@ -29,13 +30,23 @@ def compile_graph(
     if installation.has("graph_actors"):
         from raycompile.inductor.graphs.remote.dispatch import side_by_side as compile_all
 
-    # A hit in AOTAutograd's cache loads kernels within this block, without compiling a graph.
-    with compilation.kept_open(), context.entered(compilation), config.patch(options), collecting_less():
+    def compile_with(compile_all: CompileAll) -> Compiled:
         if not installation.has("pieces"):
             return compile_all([Task.whole(graph, inputs, compile_one)])[0]
         from raycompile.inductor.pieces import compiler
 
         return compiler.compile_graph(graph, inputs, compile_one, compilation.settings, compile_all)
+
+    # A hit in AOTAutograd's cache loads kernels within this block, without compiling a graph.
+    with compilation.kept_open(), context.entered(compilation), config.patch(options), collecting_less():
+        wants_background = compilation.settings.background and not compilation.is_serial
+        is_dynamos = "dynamo_compile_id" in getattr(graph, "meta", ()) and TracingContext.try_get() is not None
+        if not (wants_background and installation.has("background") and is_dynamos):
+            return compile_with(compile_all)
+        from raycompile.inductor.background.deferral import Deferral
+
+        deferral = Deferral(compilation, graph, inputs)
+        return deferral.runnable(compile_with(deferral.compile_all))
 
 
 def _stock_backend(

@@ -61,6 +61,9 @@ class Stats:
     pieces_reused: int = 0
     """Further uses of those pieces, which needed no compile."""
 
+    eager_calls: int = 0
+    """Calls of a graph that ran eagerly, with ``background`` on."""
+
     retries: int = 0
     """Times that a job was sent again, after its worker or the cluster failed."""
 

@@ -16,6 +16,7 @@ _COUNTS = {
     "graphs_ahead": "Backward graphs compiled ahead",
     "pieces_compiled": "Distinct pieces of graphs",
     "pieces_reused": "Further uses of those pieces",
+    "eager_calls": "Calls that ran eagerly meanwhile",
     "benchmarked_remote": "Timed by actors",
     "benchmarked_local": "Timed in the process",
     "decisions_joined": "Tuning decisions taken from others",

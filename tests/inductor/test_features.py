@@ -18,13 +18,14 @@ from tests.support import fake_gpu, kernels
 
 BY_NAME = {feature.name: feature for feature in (*features.FEATURES, *backend.EARLY_HOOKS)}
 QUICK = {"core", "cpp_kernels", "triton_kernels", "graph_store", "pieces", "frame_warmup"}
+SENDING = ["graph_actors", "graph_warmup", "background"]
 DEPENDENTS = {
-    "cpp_kernels": ["cutlass_rocm", "graph_actors", "graph_warmup"],
+    "cpp_kernels": ["cutlass_rocm", *SENDING],
     "triton_kernels": ["tuning", "backward_gemms"],
-    "timing_checks": ["tuning", "backward_gemms", "graph_store", "graph_actors", "graph_warmup"],
+    "timing_checks": ["tuning", "backward_gemms", "graph_store", *SENDING],
     "tuning": ["backward_gemms"],
-    "graph_store": ["graph_actors", "graph_warmup"],
-    "graph_actors": ["graph_warmup"],
+    "graph_store": SENDING,
+    "graph_actors": SENDING[1:],
 }
 
 

@@ -1,5 +1,6 @@
 """A graph that is to be compiled, as the cutter hands it to whatever compiles it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,12 +20,12 @@ class Task(NamedTuple):
     graph: GraphModule
     inputs: Sequence[object]
 
-    compile: Callable[[], Compiled]
-    """Calls ``compile_fx``. It may be called again after an exception has ended it."""
+    compile: Callable[[Sequence[object]], Compiled]
+    """Calls ``compile_fx`` with these or equivalent inputs. It may be called again after an exception has ended it."""
 
     @classmethod
     def whole(cls, graph: GraphModule, inputs: Sequence[object], compile_one: CompileOne) -> "Task":
-        return cls(graph_name(), graph, inputs, lambda: compile_one(graph, inputs))
+        return cls(graph_name(), graph, inputs, functools.partial(compile_one, graph))
 
 
 CompileAll = Callable[[Sequence[Task]], list[Compiled]]
@@ -39,4 +40,4 @@ def graph_name() -> str:
 
 
 def one_by_one(tasks: Sequence[Task]) -> list[Compiled]:
-    return [task.compile() for task in tasks]
+    return [task.compile(task.inputs) for task in tasks]

@@ -5,11 +5,15 @@ graph that is being compiled uses it all the same.
 """
 
 from collections import Counter
+from contextvars import ContextVar
 
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 # By Inductor's cache folder, whose files can carry such a timing from one graph into the next.
 _uses: Counter[str] = Counter()
+
+steps_may_be_running: ContextVar[bool] = ContextVar("raycompile_steps_may_be_running", default=False)
+"""Other threads of this process call a graph that is compiling in the background."""
 
 
 def note_use() -> None:

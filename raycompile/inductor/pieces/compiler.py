@@ -120,7 +120,7 @@ def _task(made: Plan, number: int, compile_one: CompileOne) -> Task:
     graph = split.extract(made.flow, segment)
     step = f"piece {number + 1}: {segment.end - segment.start} nodes, used {made.pieces.count(number)}x"
 
-    def compile_piece() -> Compiled:
+    def compile_piece(inputs: Sequence[object]) -> Compiled:
         own = TracingContext(outer.fake_mode)
         own.tensor_to_context = outer.tensor_to_context
         with activity.step(step), tracing(own):

@@ -45,7 +45,8 @@ def _time(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         return original(*args, **kwargs)
     with gpu_lease.paused(compilation):
         ms = original(*args, **kwargs)
-        if not torch.cuda.is_current_stream_capturing() and gpu_load.is_shared():
+        is_disturbed = untrusted_timings.steps_may_be_running.get()
+        if is_disturbed or (not torch.cuda.is_current_stream_capturing() and gpu_load.is_shared()):
             untrusted_timings.note_use()
     return ms
 

@@ -65,7 +65,7 @@ class GraphCompiler:
 
     def warm_up(self) -> None:
         """Pay for Inductor's late imports and its patterns. Autograd must not run: it starts threads."""
-        process_state.set_answers({"hash": ""}, "", [])
+        process_state.Probed({"hash": ""}, "", []).adopt()
         mode = FakeTensorMode(shape_env=ShapeEnv())
         with mode:
             x = torch.empty(64, 64, device="cuda:0" if self._cuda else "cpu")
@@ -107,6 +107,7 @@ class GraphCompiler:
         setting = reader.setting()
         if self._cuda is not None and setting.gpu is not None:
             self._cuda.become(setting.gpu)
+        setting.probed.adopt()
         with setting.process.restored():
             self._snapshot = snapshot = reader.snapshot()
             with (

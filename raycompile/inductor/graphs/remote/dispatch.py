@@ -61,7 +61,6 @@ class Dispatch:
 
     def finish(self) -> list[Compiled]:
         while any(graph.stage is not Stage.DONE for graph in self._graphs):
-            self._has_news.clear()
             self.follow()
             sent, kernels = self._at(Stage.SENT), self._compilation.builds.pending_kernels()
             # Loading waits for kernels, and meanwhile those of other graphs could not be started.
@@ -74,11 +73,40 @@ class Dispatch:
         return [graph.compiled for graph in self._graphs if graph.compiled is not None]
 
     def follow(self) -> None:
+        self._has_news.clear()
         for graph in self._at(Stage.SENT):
             graph.follow()
 
     def cancel(self) -> None:
-        self._compilation.builds.cancel(graph.build for graph in self._graphs if graph.build is not None)
+        for graph in self._graphs:
+            graph.cancel()
+
+    # For a compile that outlasts the backend's call.
+
+    def has(self, stage: Stage) -> bool:
+        return any(graph.stage is stage for graph in self._graphs)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether ``follow`` has anything to do."""
+        return self._has_news.is_set()
+
+    @property
+    def is_running(self) -> bool:
+        return any(graph.is_started for graph in self._at(Stage.SENT))
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether ``finish`` would not wait for the cluster."""
+        return not self.has(Stage.SENT) and not self._compilation.builds.pending_kernels()
+
+    def forget_real_inputs(self) -> None:
+        for graph in self._graphs:
+            graph.forget_real_inputs()
+
+    def run(self, index: int, *inputs: object) -> Sequence[object]:
+        """Call a task's compiled code, after ``finish``."""
+        return self._graphs[index].compiled(*inputs)  # type: ignore[misc]
 
     def _await(self, sent: list[RemoteGraph]) -> None:
         """The client gives back an awaited graph that no actor starts, so only the smallest is awaited."""

@@ -17,7 +17,7 @@ from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.traits import uses_gpu
 from raycompile.inductor.graphs import graph_keys
 from raycompile.inductor.graphs.remote import device_facts, snapshot
-from raycompile.inductor.graphs.remote.process_state import ProcessState
+from raycompile.inductor.graphs.remote.process_state import Probed, ProcessState
 from raycompile.inductor.kernels import cpp_jobs
 from raycompile.jobs import environment
 from raycompile.jobs.archive import Destination
@@ -84,7 +84,7 @@ def job(compilation: Compilation, name: str, graph: GraphModule, miss: Miss) -> 
     hints = [it.node.hint for it in miss.fake_inputs if isinstance(it, torch.SymInt)]
     digest = graph_keys.of_compiler(compilation, miss.aot_config, is_for_gpu)
     dumped = snapshot.dumps(
-        snapshot.Setting(ProcessState.capture(is_for_gpu), device_facts.Gpu.here() if is_for_gpu else None),
+        snapshot.Setting(ProcessState.capture(), Probed.here(is_for_gpu), device_facts.Gpu.here() if is_for_gpu else None),
         snapshot.Snapshot(graph, list(miss.fake_inputs), digest, recorder.is_on),
         miss.fake_mode,
     )
@@ -109,4 +109,8 @@ def take_result(destination: Destination) -> Result:
     try:
         return pickle.loads(Path(destination.folder, RESULT).read_bytes())  # type: ignore[no-any-return]
     finally:
-        shutil.rmtree(destination.folder, ignore_errors=True)
+        discard(destination)
+
+
+def discard(destination: Destination) -> None:
+    shutil.rmtree(destination.folder, ignore_errors=True)

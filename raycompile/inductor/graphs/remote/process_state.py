@@ -1,4 +1,4 @@
-"""All of the driver's state that a graph's code depends on, as read there and as set on a graph actor."""
+"""All of the driver's state that a graph's code depends on, to be put in force elsewhere or later."""
 
 import contextlib
 from collections.abc import Iterator
@@ -38,11 +38,9 @@ def _options(module: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class ProcessState:
-    options: list[dict[str, object]]
-    """Those of each module in ``_CONFIGS``."""
+class _Switches:
+    """What torch keeps for the whole process."""
 
-    modes: ThreadModes
     flags: list[object]
 
     matmul_precision: str | None
@@ -59,20 +57,12 @@ class ProcessState:
     only_warns: bool
     fills_empty_tensors: bool
 
-    system: object
-    triton_hash: str | None
-
-    isas: list[cpu_vec_isa.VecISA] | None
-    """None for a GPU's graph, which is not worth probing the CPU for."""
-
     @classmethod
-    def capture(cls, is_for_gpu: bool) -> "ProcessState":
+    def capture(cls) -> "_Switches":
         cuda, matmul_precision = torch.backends.cuda, None
         with contextlib.suppress(RuntimeError):
             matmul_precision = torch.get_float32_matmul_precision()
         return cls(
-            options=[_options(module) for module in _CONFIGS],
-            modes=ThreadModes.capture(),
             flags=torch_flags.flags(_FLAGS),
             matmul_precision=matmul_precision,
             attention=[getattr(cuda, f"{backend}_sdp_enabled")() for backend in _ATTENTION_BACKENDS],
@@ -84,26 +74,12 @@ class ProcessState:
             is_deterministic=torch.are_deterministic_algorithms_enabled(),
             only_warns=torch.is_deterministic_algorithms_warn_only_enabled(),
             fills_empty_tensors=torch.utils.deterministic.fill_uninitialized_memory,
-            system=CacheBase.get_system(),
-            triton_hash=_triton.triton_hash_with_backend() if is_for_gpu else None,
-            isas=None if is_for_gpu else cpu_vec_isa.valid_vec_isa_list(),
         )
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """The options and modes hold within the block. The rest changes this process for good."""
-        self._set_flags()
-        set_answers(self.system, self.triton_hash, self.isas)
-        with contextlib.ExitStack() as stack:
-            for module, options in zip(_CONFIGS, self.options, strict=True):
-                own = _options(module)
-                changed = {name: it for name, it in options.items() if name in own and own[name] != it}
-                stack.enter_context(module.patch(changed))
-            stack.enter_context(self.modes.restored())
-            yield
-
-    def _set_flags(self) -> None:
-        if self.matmul_precision not in (None, torch.get_float32_matmul_precision()):
+    def set(self) -> None:
+        if self == (now := self.capture()):
+            return
+        if self.matmul_precision not in (None, now.matmul_precision):
             torch.set_float32_matmul_precision(self.matmul_precision)
         torch_flags.set_flags(self.flags, _FLAGS)
         for backend, is_enabled in zip(_ATTENTION_BACKENDS, self.attention, strict=True):
@@ -111,18 +87,61 @@ class ProcessState:
         torch._C._set_sdp_priority_order(self.attention_order)
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(self.attention_reduces_in_half)
         torch.set_default_dtype(self.dtype)
-        torch.set_num_threads(self.threads)
+        if self.threads != now.threads:
+            torch.set_num_threads(self.threads)
         torch.set_flush_denormal(self.flushes_denormals)
         torch.use_deterministic_algorithms(self.is_deterministic, warn_only=self.only_warns)
         torch.utils.deterministic.fill_uninitialized_memory = self.fills_empty_tensors
 
 
-def set_answers(system: object, triton_hash: str | None, isas: list[cpu_vec_isa.VecISA] | None) -> None:
-    """Inductor would get these from its own machine, by hashing Triton and by building probes."""
-    CacheBase.get_system = lambda: system
-    vars(_triton).update(triton_hash_with_backend=lambda: triton_hash)
-    vars(cpu_vec_isa).update(
-        valid_vec_isa_list=lambda: device_facts.refuse("the CPU's probes") if isas is None else isas
-    )
-    for isa in isas or ():
-        type(isa).__bool__ = lambda _: True  # Each has passed its probes.
+@dataclass(frozen=True)
+class ProcessState:
+    options: list[dict[str, object]]
+    """Those of each module in ``_CONFIGS``."""
+
+    modes: ThreadModes
+    switches: _Switches
+
+    @classmethod
+    def capture(cls) -> "ProcessState":
+        return cls([_options(module) for module in _CONFIGS], ThreadModes.capture(), _Switches.capture())
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_Switches.capture().set)
+            self.switches.set()
+            for module, options in zip(_CONFIGS, self.options, strict=True):
+                own = _options(module)
+                changed = {name: it for name, it in options.items() if name in own and own[name] != it}
+                stack.enter_context(module.patch(changed))
+            stack.enter_context(self.modes.restored())
+            yield
+
+
+@dataclass(frozen=True)
+class Probed:
+    """What Inductor finds out about its own machine, by hashing Triton and by building probes."""
+
+    system: object
+    triton_hash: str | None
+
+    isas: list[cpu_vec_isa.VecISA] | None
+    """None for a GPU's graph, which is not worth probing the CPU for."""
+
+    @classmethod
+    def here(cls, is_for_gpu: bool) -> "Probed":
+        if is_for_gpu:
+            return cls(CacheBase.get_system(), _triton.triton_hash_with_backend(), None)
+        return cls(CacheBase.get_system(), None, cpu_vec_isa.valid_vec_isa_list())
+
+    def adopt(self) -> None:
+        """Inductor gets these answers in this process, for good."""
+        isas = self.isas
+        CacheBase.get_system = lambda: self.system
+        vars(_triton).update(triton_hash_with_backend=lambda: self.triton_hash)
+        vars(cpu_vec_isa).update(
+            valid_vec_isa_list=lambda: device_facts.refuse("the CPU's probes") if isas is None else isas
+        )
+        for isa in isas or ():
+            type(isa).__bool__ = lambda _: True  # Each has passed its probes.

@@ -7,7 +7,7 @@ import functools
 import json
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
@@ -59,6 +59,7 @@ class RemoteGraph:
         self.build: Build | None = None
         self.compiled: Compiled | None = None
         self._key = ""
+        self._fake_inputs: Sequence[object] = ()
         self._job: Job | None = None
         self._paddings: dict[str, bool] = {}
         self._has_wrong_guess = False
@@ -118,9 +119,17 @@ class RemoteGraph:
                 with activity.step(f"{kind} {self._task.name}"):
                     memory.signpost_event(*signpost)
 
+    def forget_real_inputs(self) -> None:
+        self._task = self._task._replace(inputs=self._fake_inputs)
+
+    def cancel(self) -> None:
+        if self.build is not None:
+            self._compilation.builds.cancel([self.build])
+            jobs.discard(self.build.order.destination)
+
     def _compile(self, call: hooks.Call | None) -> None:
         with bound(hooks.call, call):
-            self.compiled = self._task.compile()
+            self.compiled = self._task.compile(self._task.inputs)
         self.stage = Stage.DONE
 
     def _submit(self, miss: Miss) -> None:
@@ -136,6 +145,7 @@ class RemoteGraph:
             log.debug("cannot make a job of %s", task.name, exc_info=True)
             raise CompileHereError("graph_cannot_be_sent", repr(error)) from None
         self._key, self._job, self.stage = miss.aot_config.cache_info.cache_key, job, Stage.SENT
+        self._fake_inputs = list(miss.fake_inputs)
         gains = eligibility.trains(miss.fake_inputs) or eligibility.has_other_ranks()
         self._send(job, worth_waiting_s=min(_LONGEST_WAIT_S, _SAVED_SHARE * self.estimated_s * gains))
 
@@ -151,7 +161,7 @@ class RemoteGraph:
         """This ends, since each time the actor has one more answer."""
         assert self.build is not None
         assert self._job is not None
-        self._compilation.builds.cancel([self.build])
+        self.cancel()
         counters.add("retries")
         self._send(jobs.with_paddings(self._job, self._paddings), self.build.order.worth_waiting_s)
 

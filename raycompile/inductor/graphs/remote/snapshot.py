@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate
 
 from raycompile.inductor.graphs.fingerprint import is_users_code
 from raycompile.inductor.graphs.remote.device_facts import Gpu
-from raycompile.inductor.graphs.remote.process_state import ProcessState
+from raycompile.inductor.graphs.remote.process_state import Probed, ProcessState
 
 # These hold Dynamo's own objects, or the user's.
 _DRIVERS_NOTES = {"grapharg", "dynamo_flat_name_to_original_fqn"}
@@ -44,6 +44,7 @@ class Setting:
     """What must be in force on the actor before it can load the snapshot."""
 
     process: ProcessState
+    probed: Probed
     gpu: Gpu | None
 
 

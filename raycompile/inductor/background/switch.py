@@ -1,0 +1,49 @@
+"""Chooses, for each call, between Dynamo's graph and its compiled code."""
+
+from collections.abc import Sequence
+
+import torch
+from torch._guards import CompileContext
+
+from raycompile.inductor.background import checkpoints
+from raycompile.inductor.background.swap import Swap
+from raycompile.inductor.core.tasks import Compiled
+from raycompile.report.counters import counters
+
+
+class Switch:
+    """A backward pass belongs to its own forward call, so a swap between the two needs no care.
+
+    A graph that was compiled at once has a switch too, with no swap. Dynamo may hand it the repeat of a
+    checkpointed call that another graph of its frame ran eagerly.
+    """
+
+    def __init__(self, eager: Compiled, compiled: Compiled, swap: Swap | None) -> None:
+        self._eager, self._compiled, self._swap = eager, compiled, swap
+        self._frame = CompileContext.current_compile_id().frame_id
+        self._has_run_compiled = swap is None
+
+    def choose(self, inputs: Sequence[object]) -> Compiled:
+        if self._should_run_compiled(inputs):
+            self._has_run_compiled = True
+            return self._compiled
+        counters.add("eager_calls")
+        return self._eager
+
+    def _should_run_compiled(self, inputs: Sequence[object]) -> bool:
+        choices, is_repeated = checkpoints.current() or ({}, False)
+        if choices.get(self._frame) is False:
+            return False
+        if (swap := self._swap) is None:
+            return choices.setdefault(self._frame, True)
+        if not self._has_run_compiled and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return choices.setdefault(self._frame, False) and swap.fits(inputs)  # A first launch may tune.
+        if swap.is_pending:
+            if is_repeated or self._frame in choices or checkpoints.may_be_repeated_unseen():
+                counters.add_reason("background_may_be_recomputed")
+                swap.finish()
+            else:
+                swap.advance()
+        fits = swap.fits(inputs)
+        choices.setdefault(self._frame, fits)
+        return fits
