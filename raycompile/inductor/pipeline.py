@@ -40,7 +40,9 @@ def compile_graph(
     # A hit in AOTAutograd's cache loads kernels within this block, without compiling a graph.
     with compilation.kept_open(), context.entered(compilation), config.patch(options), collecting_less():
         wants_background = compilation.settings.background and not compilation.is_serial
-        is_dynamos = "dynamo_compile_id" in getattr(graph, "meta", ()) and TracingContext.try_get() is not None
+        is_dynamos = (
+            "dynamo_compile_id" in getattr(graph, "meta", ()) and TracingContext.try_get() is not None
+        )
         if not (wants_background and installation.has("background") and is_dynamos):
             return compile_with(compile_all)
         from raycompile.inductor.background.deferral import Deferral

@@ -45,7 +45,9 @@ class Deferral:
 
     def runnable(self, compiled: Compiled) -> Compiled:
         """What Dynamo is to call."""
-        swap = self._dispatch and Swap(self._compilation, self._dispatch, LateGuards(self._graph, self._inputs))
+        swap = None
+        if self._dispatch is not None:
+            swap = Swap(self._compilation, self._dispatch, LateGuards(self._graph, self._inputs))
         switch = Switch(self._eager, compiled, swap)
 
         def run(*inputs: object) -> Sequence[object]:
@@ -61,7 +63,9 @@ def _obstacle(graph: GraphModule) -> str | None:
     if any(str(node.target).startswith("flex_attention") for it in modules for node in it.graph.nodes):
         return "background_cannot_run_eagerly"
     distributed = torch.distributed
-    has_peers = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    has_peers = (
+        distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    )
     if has_peers and not _each_output_needs_every_input(graph):
         return "background_ranks_could_differ"
     return None if pending.has_room() else "background_is_full"
@@ -83,4 +87,6 @@ def _each_output_needs_every_input(graph: GraphModule) -> bool:
                 every_input |= 1 << index
             for source in node.all_input_nodes:
                 reached[node] |= reached.get(source, 0)
-    return all(reached.get(it, every_input) == every_input for it in graph.graph.output_node().all_input_nodes)
+    return all(
+        reached.get(it, every_input) == every_input for it in graph.graph.output_node().all_input_nodes
+    )

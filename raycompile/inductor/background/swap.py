@@ -65,7 +65,10 @@ class Swap:
     def finish(self) -> None:
         with compile_lock:
             if self.is_pending:
-                with self._as_traced(), activity.compiling(f"{self._name}, swapped in", self._compilation.settings):
+                with (
+                    self._as_traced(),
+                    activity.compiling(f"{self._name}, swapped in", self._compilation.settings),
+                ):
                     self._dispatch.finish()
                     self._guards.settle()
                     self._is_loaded = True
@@ -109,4 +112,6 @@ class Swap:
                 raise
             log.debug("cannot compile %s", self._name, exc_info=True)
             cause = f"{type(error).__name__}: {error}"
-            counters.warn_once(self._name, f"{self._name} goes on eagerly, because its compile failed. {cause}")
+            counters.warn_once(
+                self._name, f"{self._name} goes on eagerly, because its compile failed. {cause}"
+            )

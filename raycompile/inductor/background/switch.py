@@ -36,7 +36,11 @@ class Switch:
             return False
         if (swap := self._swap) is None:
             return choices.setdefault(self._frame, True)
-        if not self._has_run_compiled and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if (
+            not self._has_run_compiled
+            and torch.cuda.is_initialized()
+            and torch.cuda.is_current_stream_capturing()
+        ):
             return choices.setdefault(self._frame, False) and swap.fits(inputs)  # A first launch may tune.
         if swap.is_pending:
             if is_repeated or self._frame in choices or checkpoints.may_be_repeated_unseen():

@@ -21,7 +21,7 @@ class Task(NamedTuple):
     inputs: Sequence[object]
 
     compile: Callable[[Sequence[object]], Compiled]
-    """Calls ``compile_fx`` with these or equivalent inputs. It may be called again after an exception has ended it."""
+    """Calls ``compile_fx`` with such inputs. It may be called again after an exception has ended it."""
 
     @classmethod
     def whole(cls, graph: GraphModule, inputs: Sequence[object], compile_one: CompileOne) -> "Task":

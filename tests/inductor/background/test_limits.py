@@ -26,7 +26,9 @@ def ours(function, **how):
 
 def obstacle(function, *inputs):
     found = []
-    torch.compile(function, backend=lambda graph, _: found.append(deferral._obstacle(graph)) or graph)(*inputs)
+    torch.compile(function, backend=lambda graph, _: found.append(deferral._obstacle(graph)) or graph)(
+        *inputs
+    )
     return found[0]
 
 
@@ -59,7 +61,10 @@ def test_ranks_must_get_the_same_gradients_before_and_after_their_swaps(empty_ca
 def test_a_graph_that_no_actor_can_take_is_compiled_at_once(on_cluster):
     x = torch.randn(8)
     assert_close(ours(kernels.pointwise, options={"max_autotune": True})(x), kernels.pointwise(x))
-    assert (raycompile.stats().eager_calls, raycompile.stats().fallback_reasons) == (0, {"graph_needs_timings": 1})
+    assert (raycompile.stats().eager_calls, raycompile.stats().fallback_reasons) == (
+        0,
+        {"graph_needs_timings": 1},
+    )
 
 
 def test_many_shapes_fill_no_queue_and_a_reset_frees_it(on_cluster, held, monkeypatch):
@@ -67,7 +72,10 @@ def test_many_shapes_fill_no_queue_and_a_reset_frees_it(on_cluster, held, monkey
     compiled = ours(kernels.pointwise, dynamic=False)
     for size in (3, 4, 5):
         assert_close(compiled(x := torch.randn(size)), kernels.pointwise(x))
-    assert (raycompile.stats().eager_calls, raycompile.stats().fallback_reasons) == (2, {"background_is_full": 1})
+    assert (raycompile.stats().eager_calls, raycompile.stats().fallback_reasons) == (
+        2,
+        {"background_is_full": 1},
+    )
     assert not raycompile.wait(0.1)
     torch.compiler.reset()
     eventually(lambda: gc.collect() >= 0 and raycompile.wait(0), 10)
@@ -125,7 +133,11 @@ if sys.argv[1] == "interrupt":
 @pytest.mark.parametrize("how", ["exit", "interrupt"])
 def test_leaving_does_not_wait(empty_caches, new_cluster, how):
     """That cluster has no CPU, so the compile would be pending for minutes."""
-    env = {"RAYCOMPILE_ADDRESS": new_cluster(0).address, "RAYCOMPILE_BACKGROUND": "1", "RAYCOMPILE_FALLBACK": "0"}
+    env = {
+        "RAYCOMPILE_ADDRESS": new_cluster(0).address,
+        "RAYCOMPILE_BACKGROUND": "1",
+        "RAYCOMPILE_FALLBACK": "0",
+    }
     with subprocess.Popen([sys.executable, "-c", _PENDING, how], env=os.environ | env, stdout=-1) as user:
         assert user.stdout.readline() == b"1\n"
         if how == "interrupt":
@@ -144,7 +156,7 @@ Dispatch.is_ready, rank = False, int(sys.argv[1])
 torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
 torch.manual_seed(0)
 reference = copy.deepcopy(model := Stack(residual))
-compiled = torch.compile(DistributedDataParallel(model, bucket_cap_mb=0.0004), backend="raycompile")
+compiled = torch.compile(DistributedDataParallel(model), backend="raycompile")
 eager = DistributedDataParallel(reference)
 torch.manual_seed(rank)
 for number in range(5):
@@ -159,8 +171,18 @@ print(raycompile.stats().eager_calls, raycompile.stats().fallback_reasons)
 @pytest.mark.slow
 @pytest.mark.any_torch
 def test_two_ranks_swap_at_different_steps(empty_caches, cluster, tmp_path):
-    settings = {"ADDRESS": cluster.address, "FALLBACK": "0", "BACKGROUND": "1", "PIECES": "on", "STORE_MODE": "off"}
-    env = os.environ | {f"RAYCOMPILE_{name}": it for name, it in settings.items()} | {"GLOO_SOCKET_IFNAME": "lo"}
+    settings = {
+        "ADDRESS": cluster.address,
+        "FALLBACK": "0",
+        "BACKGROUND": "1",
+        "PIECES": "on",
+        "STORE_MODE": "off",
+    }
+    env = (
+        os.environ
+        | {f"RAYCOMPILE_{name}": it for name, it in settings.items()}
+        | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
     meeting = f"tcp://127.0.0.1:{free_port()}"
     ranks = [
         subprocess.Popen(

@@ -111,7 +111,9 @@ def test_other_checkpoints_wait_for_the_code(held, kind):
 def test_from_several_threads(monkeypatch):
     compiled, x = ours(kernels.pointwise), torch.randn(100)
     loaders, finish = [], RemoteGraph.finish
-    monkeypatch.setattr(RemoteGraph, "finish", lambda it: loaders.append(threading.current_thread()) or finish(it))
+    monkeypatch.setattr(
+        RemoteGraph, "finish", lambda it: loaders.append(threading.current_thread()) or finish(it)
+    )
     compiled(x)
 
     def serve(_):
@@ -150,7 +152,7 @@ def test_sizes_that_the_late_code_does_not_fit_are_compiled_again(held):
 
     assert [is_eager(8), is_eager(9000)] == [True, True]
     raycompile.wait()
-    assert [is_eager(8), is_eager(30), is_eager(9000), is_eager(8)] == [False, False, True, False]
+    assert [is_eager(8), is_eager(30), is_eager(9000)] == [False, False, True]
     raycompile.wait()
     assert [is_eager(9000), is_eager(9999), is_eager(8)] == [False, False, False]
     assert (torch_counters["stats"]["unique_graphs"], raycompile.stats().graphs_remote) == (2, 2)

@@ -74,7 +74,9 @@ def check_process(compilation: Compilation) -> None:
         raise CompileHereError("graph_caches_are_off")
     if logs.artifact_names or logs.log_qname_to_level or os.environ.get("TORCH_TRACE"):
         raise CompileHereError("graph_is_logged")
-    if not (compilation.settings.patience_s or compilation.settings.background or _has_spare_cores(compilation)):
+    if not (
+        compilation.settings.patience_s or compilation.settings.background or _has_spare_cores(compilation)
+    ):
         raise CompileHereError("no_spare_core")
 
 

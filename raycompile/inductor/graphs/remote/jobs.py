@@ -84,7 +84,9 @@ def job(compilation: Compilation, name: str, graph: GraphModule, miss: Miss) -> 
     hints = [it.node.hint for it in miss.fake_inputs if isinstance(it, torch.SymInt)]
     digest = graph_keys.of_compiler(compilation, miss.aot_config, is_for_gpu)
     dumped = snapshot.dumps(
-        snapshot.Setting(ProcessState.capture(), Probed.here(is_for_gpu), device_facts.Gpu.here() if is_for_gpu else None),
+        snapshot.Setting(
+            ProcessState.capture(), Probed.here(is_for_gpu), device_facts.Gpu.here() if is_for_gpu else None
+        ),
         snapshot.Snapshot(graph, list(miss.fake_inputs), digest, recorder.is_on),
         miss.fake_mode,
     )
