@@ -46,7 +46,11 @@ def _measure(name, backend):
     compiled_at = steps[-1][2]
     for _ in range(_COMPILED_ROUNDS):
         run_round()
-    usual = {kind: statistics.median(s for it, s, _ in steps if it == kind) for kind, _, _ in steps}
+    times = {kind: [seconds for it, seconds, _ in steps if it == kind] for kind, _, _ in steps}
+    # A step that ran eagerly only once or twice is held against the compiled one.
+    usual = {
+        kind: statistics.median(it if len(it) > 2 else times[kind[0], False]) for kind, it in times.items()
+    }
     stalls = [(at, seconds - usual[kind]) for kind, seconds, at in steps if seconds > 1.5 * usual[kind]]
     return {
         "first_s": steps[0][2],

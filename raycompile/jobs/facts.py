@@ -48,8 +48,6 @@ def probe(name: str, places: Places) -> str:
             return _version(places.torch, "version.py")
         case "torch build":
             return _torch_build(places.torch)
-        case "torch source":
-            return _content(places.torch, (".py",))
         case "torch headers":
             return _content(os.path.join(places.torch, "include"))
         case "triton":

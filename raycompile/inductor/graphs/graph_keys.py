@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch._inductor import config
+from torch._inductor.codecache import torch_key
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._triton import has_triton_package
@@ -90,7 +91,8 @@ def in_store(compilation: Compilation, key: str) -> object:
 def of_compiler(compilation: Compilation, aot_config: Any, uses_gpu: bool) -> str:
     """A digest of this process's part in a key. A graph actor must come to the same as its asker."""
     cudnn = torch_flags.cudnn_version() if uses_gpu else None
-    return digests.short((_process(), _tracing_state(aot_config), compilation.state(_Scan).code, cudnn))
+    code = torch_key(), compilation.state(_Scan).code
+    return digests.short((_process(), _tracing_state(aot_config), code, cudnn))
 
 
 def _machine() -> object:

@@ -1,6 +1,5 @@
 """Has graph actors import torch while Dynamo traces, once the graph is seen to be large."""
 
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +9,7 @@ from torch._inductor import config
 
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.graphs.remote import eligibility, jobs
-from raycompile.inductor.graphs.remote.eligibility import CompileHereError
 from raycompile.inductor.warmup.requests import Warmup, tracing
-from raycompile.system.processes import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -22,20 +19,19 @@ _ACTORS_AT = {128: 1, 384: 4, 1024: 4}
 
 def _create_node(original: Callable[..., Any], tracer: Any, *args: object, **kwargs: object) -> Any:
     if (count := _ACTORS_AT.get(len(tracer.graph.nodes))) and (warmup := tracing.get()) is not None:
-        with contextlib.suppress(CompileHereError, OSError), config.patch(warmup.options):
-            if not warmup.compilation.is_serial:
-                eligibility.check_process(warmup.compilation)
-                gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-                start_thread("raycompile-graph-actors", lambda: _start(warmup, gpu, count))
+        try:
+            _start(warmup, count)
+        except Exception as error:
+            log.debug("starting no graph actor early: %r", error)
     return original(tracer, *args, **kwargs)
 
 
-def _start(warmup: Warmup, gpu: int | None, count: int) -> None:
-    """On a thread, since the first digest of torch's source takes a few tenths of a second."""
-    try:
+def _start(warmup: Warmup, count: int) -> None:
+    if not warmup.compilation.is_serial:
+        with config.patch(warmup.options):
+            eligibility.check_process(warmup.compilation)
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         warmup.start_workers(jobs.toolchain(gpu), count=count)
-    except Exception:
-        log.debug("cannot start graph actors early", exc_info=True)
 
 
 HOOKS = [Hook("torch._dynamo.output_graph:SubgraphTracer.create_node", ("self",), _create_node)]

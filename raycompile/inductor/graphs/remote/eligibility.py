@@ -8,6 +8,7 @@ import torch
 from torch._guards import TracingContext
 from torch._inductor import config
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.traits import runs_collectives, tunes_widely
@@ -86,6 +87,12 @@ def _has_spare_cores(compilation: Compilation) -> bool:
     return machine.cores_per_rank() * machine.ranks_here() >= SPARE_FROM_CORES
 
 
+def accelerators(graph: GraphModule) -> set[torch.device]:
+    """A graph may make tensors on a GPU without having an input there."""
+    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return {it.device for it in values if isinstance(it, torch.Tensor) and not (it.is_cpu or it.is_meta)}
+
+
 def check_graph(compilation: Compilation, graph: GraphModule, fake_inputs: Sequence[object]) -> None:
     """Raises CompileHereError. What only pickling the graph or making its key shows is not checked here."""
     if additions := graph_keys.additions(compilation):
@@ -97,8 +104,7 @@ def check_graph(compilation: Compilation, graph: GraphModule, fake_inputs: Seque
         raise CompileHereError("graph_cannot_be_sent", "it has weights or hooks of its own")
     if TracingContext.get().fakify_first_call:
         raise CompileHereError("graph_cannot_be_sent", "Dynamo has split it for DDP")
-    devices = {it.device for it in fake_inputs if isinstance(it, torch.Tensor) and not it.is_cpu}
-    if any(it.type != "cuda" or it.index != torch.cuda.current_device() for it in devices):
+    if any(it.type != "cuda" or it.index != torch.cuda.current_device() for it in accelerators(graph)):
         raise CompileHereError("graph_cannot_be_sent", "it runs on a device other than the current GPU")
     for module in (it for it in graph.modules() if isinstance(it, GraphModule)):
         for node in module.graph.nodes:

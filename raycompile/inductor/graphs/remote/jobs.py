@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.traits import uses_gpu
 from raycompile.inductor.graphs import graph_keys
-from raycompile.inductor.graphs.remote import device_facts, snapshot
+from raycompile.inductor.graphs.remote import device_facts, eligibility, snapshot
 from raycompile.inductor.graphs.remote.process_state import Probed, ProcessState
 from raycompile.inductor.kernels import cpp_jobs
 from raycompile.jobs import environment
@@ -31,7 +31,8 @@ RESULT = "graph.pickle"
 # torch, and the forks for a forward and a backward graph.
 _ACTOR_BYTES = 3 * 2**29
 
-_FACTS = ("torch", "torch build", "torch source", "Python version")
+# torch's Python source is compared for each job. Hashing it takes too long to do before actors are asked for.
+_FACTS = ("torch", "torch build", "Python version")
 
 
 class Miss(NamedTuple):
@@ -78,7 +79,7 @@ def toolchain(gpu_index: int | None) -> Toolchain:
 
 def job(compilation: Compilation, name: str, graph: GraphModule, miss: Miss) -> Job:
     """Raises graph_keys.NoKeyError, or whatever pickling does."""
-    is_for_gpu = uses_gpu(miss.fake_inputs)
+    is_for_gpu = uses_gpu(miss.fake_inputs) or bool(eligibility.accelerators(graph))
     stored_as = graph_keys.in_store(compilation, miss.aot_config.cache_info.cache_key)
     # Guards come from the example's sizes, so another example may need other code.
     hints = [it.node.hint for it in miss.fake_inputs if isinstance(it, torch.SymInt)]

@@ -45,10 +45,9 @@ def _examples(sizes: Any) -> list[int]:
 
 
 def guess(described: str) -> bool:
-    """cuBLAS is far slower in 16 bits if the rows of a matrix in memory are not aligned."""
-    (left, left_strides, dtype), (right, right_strides, _), *_ = Matmul(*json.loads(described)).tensors
-    rows = max(left_strides[-2:]), max(right_strides[-2:]), right[-1]
-    return len(left) == 2 and "16" in dtype and any(length % 8 for length in rows)
+    """On an H100, padding pays in 16 bits if the inner size or the number of columns is unaligned."""
+    _, (right, _, dtype), *_ = Matmul(*json.loads(described)).tensors
+    return len(right) == 2 and "16" in dtype and any(size % 8 for size in right)
 
 
 def measure(described: str) -> bool:

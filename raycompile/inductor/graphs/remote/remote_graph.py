@@ -183,6 +183,7 @@ class RemoteGraph:
     def _check_padding(self, matmul: str, pads: bool) -> None:
         if matmul not in self._paddings:
             self._paddings[matmul] = padding.measure(matmul)
+            log.debug("padding is %s for %s", "faster" if self._paddings[matmul] else "slower", matmul)
         self._has_wrong_guess |= self._paddings[matmul] != pads
 
     def _start_kernel(self, kernel: Kernel) -> None:

@@ -15,11 +15,13 @@ from torch._inductor.scheduler import Scheduler
 from torch.testing import assert_close
 
 import raycompile
+from raycompile.client.client import Client
 from raycompile.inductor import features
-from raycompile.inductor.graphs import registered
+from raycompile.inductor.graphs import graph_keys, registered
 from raycompile.inductor.graphs.remote import jobs
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors, comparable
+from tests.support.cluster import eventually
 from tests.support.pieces import assert_matches_eager
 
 pytestmark = pytest.mark.usefixtures("on_cluster", "every_graph_is_sent")
@@ -171,6 +173,38 @@ def test_a_users_lowering_is_not_left_out(monkeypatch):
     assert calls
     assert raycompile.stats().graphs_remote == 0
     assert "graph_has_added_code" in raycompile.stats().fallback_reasons
+
+
+def test_an_actor_with_other_torch_source_compiles_nothing(monkeypatch):
+    monkeypatch.setattr(graph_keys, "torch_key", lambda: b"edited")
+    assert_close(ours(kernels.pointwise)(x := torch.randn(8)), kernels.pointwise(x))
+    assert_compiled_here("graph_actor_differs")
+
+
+def test_actors_are_asked_for_while_dynamo_traces(monkeypatch):
+    class Traced(BaseException):
+        pass
+
+    def stop(*_):
+        raise Traced
+
+    def long(x):
+        for _ in range(400):
+            x = x.sin()
+        return x
+
+    asked = []
+    monkeypatch.setattr(Client, "warm", lambda _, it: asked.append((it.toolchain.kind, it.count)))
+    monkeypatch.setattr("raycompile.inductor.pipeline.compile_graph", stop)
+    with pytest.raises(Traced):
+        ours(long)(torch.ones(2))
+    eventually(lambda: ("graph", 4) in asked)
+
+
+def test_a_graph_with_no_input_on_the_gpu_may_still_need_its_facts(fake_h100):
+    fake_gpu.compile_call(lambda: torch.arange(99, device="cuda:0").sin(), "raycompile")
+    assert raycompile.stats().graphs_remote == 1
+    assert_all_built_by_actors()
 
 
 def test_a_patch_of_inductor_is_found(monkeypatch):
