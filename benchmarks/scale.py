@@ -36,7 +36,8 @@ async def _measure(jobs_of_ranks, workers):
     from benchmarks import simulated
 
     sleepers = simulated.Sleepers.remote()
-    coordinator = simulated.MeasuredCoordinator.remote(sleepers, workers)
+    cores_each = 2 if jobs_of_ranks[0][0].is_graph else 1
+    coordinator = simulated.MeasuredCoordinator.remote(sleepers, cores_each * workers)
     stored = set()
     await sleepers.ping.remote()
     (cpu_before, bytes_before), began = await coordinator.usage.remote(), time.monotonic()
@@ -66,15 +67,16 @@ async def _measure(jobs_of_ranks, workers):
 @click.option(
     "--workers", multiple=True, type=int, help="With 40 distinct kernels each. Default: 64, 256 and 1,000."
 )
-def main(recording, ranks, workers):
+@click.option("--graph-actors", multiple=True, type=int, help="With 8 distinct graphs each. Default: 1,000.")
+def main(recording, ranks, workers, graph_actors):
     times = _times(recording)
-    if not ranks and not workers:
-        ranks, workers = (16, 64, 256), (64, 256, 1000)
+    if not (ranks or workers or graph_actors):
+        ranks, workers, graph_actors = (16, 64, 256), (64, 256, 1000), (1000,)
     with LocalCluster(0, env={"PYTHONPATH": os.getcwd()}) as cluster:
         os.environ.update(cluster.client_env)
         import ray
 
-        from benchmarks.simulated import job
+        from benchmarks.simulated import graph_job, job
 
         def jobs(prefix, count):
             return [job(f"{prefix}.{n}", seconds) for n, seconds in zip(range(count), itertools.cycle(times))]
@@ -91,6 +93,11 @@ def main(recording, ranks, workers):
             asyncio.run(_measure([jobs("same", 1000)] * count, 64))
         for count in workers:
             asyncio.run(_measure([jobs(rank, 40 * count // 8) for rank in range(8)], count))
+        for count in graph_actors:
+            graphs = [
+                [graph_job(f"{rank}.{n}", 2 + (rank + n) % 11) for n in range(count)] for rank in range(8)
+            ]
+            asyncio.run(_measure(graphs, count))
         ray.shutdown()
 
 

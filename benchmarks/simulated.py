@@ -13,7 +13,7 @@ from raycompile.cluster.coordinator import fleet
 from raycompile.cluster.coordinator.coordinator import Coordinator
 from raycompile.cluster.sidecar.main import MOST_A_CALL
 from raycompile.jobs.archive import Destination
-from raycompile.jobs.job import Job, Outcome, TritonBuild, Verdict
+from raycompile.jobs.job import GraphBuild, Job, Outcome, TritonBuild, Verdict
 from raycompile.jobs.places import Places
 from raycompile.jobs.protocol import Finished, Hello, Priority, Submit
 from raycompile.jobs.store_spec import StoreSpec
@@ -24,18 +24,21 @@ _STORE = StoreSpec("", True, 0)
 _CORES_A_NODE = 64
 _SOURCE_BYTES = 4000
 _RESULT_BYTES = 50_000
+_GRAPH_BYTES = 60_000
+_GRAPH_RESULT_BYTES = 300_000
 
 
 @ray.remote(num_cpus=0, max_concurrency=100_000)
 class Sleepers:
-    """Stands in for any number of compile actors. A job's name is how long it takes."""
+    """Stands in for any number of compile or graph actors. A job's name is how long it takes."""
 
     def __init__(self):
         self._numbers = itertools.count()
         self._spans = []
 
-    async def prepare(self, _toolchain):
-        return f"node{next(self._numbers) // _CORES_A_NODE}", None
+    async def prepare(self, toolchain):
+        workers_a_node = _CORES_A_NODE // (2 if toolchain.kind == "graph" else 1)
+        return f"node{next(self._numbers) // workers_a_node}", None
 
     @ray.method(num_returns=2)
     async def build(self, jobs, _timeout_s):
@@ -43,8 +46,11 @@ class Sleepers:
         self._spans.append((time.time(), sum(seconds), len(jobs)))
         await asyncio.sleep(sum(seconds))
         return [Outcome(Verdict.BUILT, "simulated", it) for it in seconds], [
-            bytes(_RESULT_BYTES) for _ in jobs
+            bytes(_GRAPH_RESULT_BYTES if it.is_graph else _RESULT_BYTES) for it in jobs
         ]
+
+    async def progress(self):
+        return (bytes(_SOURCE_BYTES),)
 
     async def ping(self):
         pass
@@ -55,11 +61,11 @@ class Sleepers:
 
 @ray.remote(num_cpus=0, max_concurrency=100_000)
 class MeasuredCoordinator(Coordinator):
-    def __init__(self, sleepers, workers):
+    def __init__(self, sleepers, cores):
         self._simulated = [
             {"NodeID": f"node{start // _CORES_A_NODE}", "NodeManagerHostname": "simulated", "Alive": True}
-            | {"Resources": {"CPU": min(_CORES_A_NODE, workers - start)}}
-            for start in range(0, workers, _CORES_A_NODE)
+            | {"Resources": {"CPU": min(_CORES_A_NODE, cores - start), "memory": 2**39}}
+            for start in range(0, cores, _CORES_A_NODE)
         ]
         fleet._MAX_PENDING = 0
         fleet._RemoteActor = SimpleNamespace(
@@ -81,6 +87,11 @@ class MeasuredCoordinator(Coordinator):
 def job(key, seconds):
     build = TritonBuild(key.ljust(_SOURCE_BYTES), "", "", "kernel", b"", key)
     return Job(key, repr(seconds), TOOLCHAIN, build)
+
+
+def graph_job(key, seconds):
+    tools = Toolchain("graph", (), (), TOOLCHAIN.asker, memory=3 * 2**29)
+    return Job(key, repr(seconds), tools, GraphBuild(key.encode().ljust(_GRAPH_BYTES), ""))
 
 
 async def rank(coordinator, jobs, max_workers, stored):

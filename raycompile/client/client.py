@@ -8,7 +8,6 @@
 All state belongs to one thread. Callers, sidecars and local builders only post events to it.
 """
 
-import itertools
 import logging
 import queue
 import socket
@@ -24,8 +23,9 @@ from raycompile.client.cache_locks import CacheLocks
 from raycompile.client.calls import Calls, NoAnswerError
 from raycompile.client.connection import ClusterConnection
 from raycompile.client.local import LocalBuilders
+from raycompile.client.open_tickets import OpenTickets
 from raycompile.client.sidecar_process import SidecarProcess
-from raycompile.client.ticket import Build, BuildInProcessError, BuildRequest, Ticket, ticket_name
+from raycompile.client.ticket import Build, BuildInProcessError, BuildRequest, Ticket
 from raycompile.jobs import archive, protocol
 from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.protocol import Finished, Notice, Priority, StartWorkers
@@ -36,9 +36,6 @@ from raycompile.system.clock import AwakeClock
 from raycompile.system.processes import start_thread
 
 log = logging.getLogger(__name__)
-
-MAX_SENT = 4096
-"""The most jobs that one process has on the cluster at once. The rest wait in the client."""
 
 _SHUT_DOWN = fallback.FallbackCause("shut_down", "raycompile was shut down during a compile")
 _PREPARED_BUILDERS = 2  # A pointwise kernel has two configs.
@@ -63,11 +60,7 @@ class Client:
         self._local = LocalBuilders(lambda *report: self._events.put(partial(self._on_local, *report)))
         self._calls = Calls(self._cluster, self._clock)
         self._locks = CacheLocks()
-        self._ids = itertools.count()
-        self._tickets: dict[int, Ticket] = {}
-        self._by_name: dict[tuple[str, str], Ticket] = {}
-        self._unsent: dict[Ticket, None] = {}
-        self._sent = 0
+        self._tickets = OpenTickets(self._cluster)
         self._used_at = self._stalled_since = self._reviewed_at = self._reported_at = 0.0
         self._calls_checked_at = 0.0
         # Set when a job falls back from a busy cluster. Later jobs then skip the wait, until one starts.
@@ -159,7 +152,7 @@ class Client:
             elif isinstance(event, partial) and event.func == self._on_call:
                 event.args[1].set_exception(NoAnswerError(_SHUT_DOWN.cause))
         self._calls.fail_all(_SHUT_DOWN.cause)
-        for ticket in self._tickets.values():
+        for ticket in self._tickets:
             for build in ticket.builds:
                 fallback.abandon(build, _SHUT_DOWN)
         self._local.close()
@@ -194,24 +187,13 @@ class Client:
         self._calls.send(question, answer)
 
     def _on_submit(self, build: Build) -> None:
-        request = build.order
-        ticket = self._by_name.get(ticket_name(request))
-        if ticket is None:
-            if not self._tickets and not self._is_cluster_busy:
-                self._stalled_since = self._clock.now()
-            ticket = Ticket(next(self._ids), request, self._clock.now())
-            self._tickets[ticket.id] = self._by_name[ticket.name] = ticket
-            ticket.refusal = fallback.size_refusal(request.job)
-            if ticket.refusal is None:
-                self._unsent[ticket] = None
-        elif not request.is_candidate:
-            ticket.order = replace(ticket.order, is_candidate=False)
-        ticket.builds.append(build)
-        self._promote(ticket, request.priority)
+        if not self._tickets and not self._is_cluster_busy:
+            self._stalled_since = self._clock.now()
+        self._promote(self._tickets.add(build, self._clock.now()), build.order.priority)
 
     def _on_promote(self, builds: list[Build]) -> None:
         for build in builds:
-            if ticket := self._by_name.get(ticket_name(build.order)):
+            if ticket := self._tickets.of(build):
                 self._promote(ticket, Priority.AWAITED)
 
     def _promote(self, ticket: Ticket, priority: Priority) -> None:
@@ -225,7 +207,7 @@ class Client:
 
     def _on_cancel(self, builds: list[Build]) -> None:
         for build in builds:
-            ticket = self._by_name.get(ticket_name(build.order))
+            ticket = self._tickets.of(build)
             if ticket is not None and build in ticket.builds:
                 ticket.builds.remove(build)
                 build.cancel()
@@ -274,19 +256,12 @@ class Client:
         counters.workers = 0
         if was_up and self._tickets:
             counters.warn_once("no_cluster", f"lost the cluster, and will reconnect. The cause: {cause}")
-        self._sent = 0
         self._reviewed_at = 0.0
-        for ticket in self._tickets.values():
-            if ticket.is_sent:
-                ticket.interruptions += ticket.is_started
-                ticket.is_sent, ticket.started_at = False, None
-                self._unsent[ticket] = None
-                if was_up:
-                    counters.add("retries")
+        if (resent := self._tickets.on_cluster_lost()) and was_up:
+            counters.add("retries", resent)
 
     def _on_finished(self, ticket: Ticket, finished: Finished) -> None:
-        ticket.is_sent = False
-        self._sent -= 1
+        self._tickets.on_finished(ticket)
         if finished.outcome.verdict is Verdict.BUILT:
             accounting.built_by_cluster(ticket, finished)
             self._end(ticket, finished.outcome.seconds)
@@ -319,12 +294,8 @@ class Client:
             self._end(ticket, failures.error_for(ticket.order, ticket.failures))
 
     def _end(self, ticket: Ticket, result: float | Exception) -> None:
-        del self._tickets[ticket.id], self._by_name[ticket.name]
-        self._unsent.pop(ticket, None)
+        self._tickets.remove(ticket)
         self._used_at = self._clock.now()
-        if ticket.is_sent:
-            self._sent -= 1
-            self._cluster.send(protocol.Cancel(ticket.id))
         if ticket.local_reason is not None:
             self._local.abort(ticket.id)
         for build in ticket.builds:
@@ -352,28 +323,17 @@ class Client:
             if self._idle_s() > _KEEP_SIDECAR_S and not self._calls:
                 self._cluster.close()  # A week of training should not keep a private instance alive.
             return
-        self._send()
+        self._tickets.send()
         now = self._clock.now()
         if now - self._reviewed_at >= _TICK_S or not self._reviewed_at:
             self._reviewed_at = now
             self._fall_back(now)
 
-    def _send(self) -> None:
-        if self._unsent:
-            self._cluster.open()
-        if not self._cluster.is_open or self._sent >= MAX_SENT:
-            return
-        for ticket in sorted(self._unsent, key=_priority)[: MAX_SENT - self._sent]:
-            self._cluster.send(ticket.as_submit())
-            del self._unsent[ticket]
-            ticket.is_sent, ticket.may_be_stored = True, ticket.order.store is not None
-            self._sent += 1
-
     def _fall_back(self, now: float) -> None:
         status = self._cluster.status
-        if any(ticket.is_started for ticket in self._tickets.values()):
+        if any(ticket.is_started for ticket in self._tickets):
             self._stalled_since = now
-        for ticket in sorted(self._tickets.values(), key=_priority):
+        for ticket in sorted(self._tickets, key=lambda it: it.order.priority):
             is_speculative = ticket.order.priority is Priority.SPECULATIVE
             if is_speculative and not ticket.is_started and now - ticket.made_at > _KEEP_SPECULATIVE_S:
                 self._on_cancel(list(ticket.builds))
@@ -406,7 +366,3 @@ class Client:
             ticket.local_reason = reason
             self._is_cluster_busy |= reason == "cluster_busy"
             self._local.start(ticket.id, ticket.order, with_torch=bool(ticket.failures))
-
-
-def _priority(ticket: Ticket) -> Priority:
-    return ticket.order.priority

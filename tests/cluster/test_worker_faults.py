@@ -122,7 +122,7 @@ def test_a_job_past_the_size_limit_is_refused_or_built_here(tiny_jobs):
 
 
 def test_past_the_longest_queue_the_client_holds_jobs_back(tiny_jobs, monkeypatch):
-    monkeypatch.setattr("raycompile.client.client.MAX_SENT", 1)
+    monkeypatch.setattr("raycompile.client.open_tickets.MAX_SENT", 1)
     builds = [tiny_jobs.submit(0, tiny_jobs.at_gate), *(tiny_jobs.submit(number) for number in range(1, 4))]
     tiny_jobs.running(0)
     with pytest.raises(TimeoutError):

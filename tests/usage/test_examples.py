@@ -128,3 +128,11 @@ def test_warm_store(run):
     )
     output = run("./warm_store.sh", "python", "-c", script).stdout
     assert re.findall(r"built (\d) graphs (\d)", output) == [("1", "0"), ("0", "2")]
+
+
+@pytest.mark.slow
+def test_background(run, tmp_path):
+    output = run("python", "background.py", tmp_path / "steps.png", OMP_NUM_THREADS="1").stdout
+    ours, stocks = map(int, re.findall(r"and (\d+) steps ran eagerly", output))
+    assert ours > stocks == 0
+    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")

@@ -24,6 +24,7 @@ from raycompile.system.clock import AwakeClock
 IDLE_S = 10.0
 GRAPH_IDLE_S = 60.0  # A new one takes seconds to import torch.
 _PROGRESS_S = 0.1
+_MOST_PROGRESS_CALLS_A_SECOND = 100
 _IDLE_WHEN_OTHERS_WAIT_S = 1.0
 _WASTED_S = 5.0
 _PING_AFTER_S = 3.0
@@ -69,6 +70,7 @@ class Fleet:
         self._on_change = on_change
         self._workers: dict[int, _Worker] = {}
         self._ids = itertools.count()
+        self._running_graphs = 0
         self._cpus: dict[str, int] = {}
         self._memory: dict[str, float] = {}
         self._hosts: dict[str, str] = {}
@@ -258,12 +260,14 @@ class Fleet:
         def is_running() -> bool:
             return worker.id in self._workers and worker.used_at == started_at
 
+        self._running_graphs += 1
         with contextlib.suppress(RayError):  # The build's own error says more.
             await worker.actor.progress.remote()  # Drops what is left of an earlier job.
             while is_running():
                 if (parts := await worker.actor.progress.remote()) and is_running():
                     self._queue.report(worker.id, parts)
-                await asyncio.sleep(_PROGRESS_S)
+                await asyncio.sleep(max(_PROGRESS_S, self._running_graphs / _MOST_PROGRESS_CALLS_A_SECOND))
+        self._running_graphs -= 1
 
     async def _ping(self, worker: _Worker) -> None:
         try:

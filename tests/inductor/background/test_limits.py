@@ -121,7 +121,8 @@ def test_losing_the_cluster_before_the_swap_costs_only_time(empty_caches, new_cl
 
 
 _PENDING = """
-import sys, torch, raycompile
+import signal, sys, torch, raycompile
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 torch.compile(lambda x: x.sin(), backend="raycompile")(torch.ones(3))
 print(raycompile.stats().eager_calls, flush=True)
 if sys.argv[1] == "interrupt":
@@ -143,7 +144,10 @@ def test_leaving_does_not_wait(empty_caches, new_cluster, how):
         if how == "interrupt":
             time.sleep(1)
             user.send_signal(signal.SIGINT)
-        assert user.wait(30) == (0 if how == "exit" else -signal.SIGINT)
+        try:
+            assert user.wait(30) == (0 if how == "exit" else -signal.SIGINT)
+        finally:
+            user.kill()
 
 
 _RANK = """

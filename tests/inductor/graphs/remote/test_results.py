@@ -194,7 +194,7 @@ def test_actors_are_asked_for_while_dynamo_traces(monkeypatch):
         return x
 
     asked = []
-    monkeypatch.setattr(Client, "warm", lambda _, it: asked.append((it.toolchain.kind, it.count)))
+    monkeypatch.setattr(Client, "warm", lambda _, it: asked.append((it.toolchain.kind, it.workers)))
     monkeypatch.setattr("raycompile.inductor.pipeline.compile_graph", stop)
     with pytest.raises(Traced):
         ours(long)(torch.ones(2))
