@@ -1,6 +1,7 @@
 # A head, a GPU node to run on, and build nodes that come and go with demand, for Ray's launcher on AWS.
 #
 # Before you use it:
+#   - Run `ray up` from the root of raycompile's checkout, which is copied to each node and installed.
 #   - Pin the versions below to those of the machines that will compile.
 #   - Create a token with `ray get-auth-token --generate`. It is copied to every node.
 #   - Name a security group that admits only your own network, and its own members.
@@ -20,6 +21,7 @@ auth:
 head_node_type: head
 available_node_types:
   head:
+    # To keep builds off the GPU nodes, add {raycompile_builder: 1} here and to the builders.
     resources: {CPU: 0}
     node_config:
       InstanceType: m7i.xlarge
@@ -50,12 +52,14 @@ available_node_types:
 
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
+  ~/raycompile: .
+rsync_exclude: ["**/.git", "**/.venv"]
 
 setup_commands:
   - sudo apt-get update && sudo apt-get install -y g++ python3-venv
   - python3 -m venv ~/uv && ~/uv/bin/pip install uv
   - ~/uv/bin/uv venv --allow-existing --python 3.12.3 ~/env
-  - ~/uv/bin/uv pip install --python ~/env 'ray[default,client]==2.61.0' torch==2.14.1 filelock cloudpickle platformdirs boto3
+  - ~/uv/bin/uv pip install --python ~/env 'ray[default,client]==2.61.0' torch==2.14.1 boto3 ~/raycompile
   - grep -q env/bin/activate ~/.bashrc || echo '. ~/env/bin/activate' >>~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []

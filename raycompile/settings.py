@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from raycompile.errors import SettingError
+from raycompile.jobs.environment import ENABLE_VARIABLE
 from raycompile.jobs.store_spec import StoreSpec
 from raycompile.system.redaction import redact
 
@@ -17,6 +18,9 @@ _ENV_PREFIX = "RAYCOMPILE_"
 _WAIT_WITHOUT_FALLBACK_S = 600.0
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
+
+SUMMARY_VARIABLE = "RAYCOMPILE_RUN_FOLDER"
+"""Where ``raycompile run`` collects its processes' counters."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,9 @@ class Settings:
 
     pieces: str = "auto"
     """Where graphs are cut into pieces: ``auto`` where that pays, ``on`` where it is safe, or ``off``."""
+
+    on_miss: str = "compile"
+    """For a graph that no cache has: ``compile`` it, or ``raise``."""
 
     store_mode: str = "readwrite"
     """``readwrite``, ``readonly`` or ``off``."""
@@ -219,6 +226,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "compile_timeout_s": _timeout,
     "on_timeout": _one_of("skip", "raise"),
     "pieces": _pieces,
+    "on_miss": _one_of("compile", "raise"),
     "store": _location,
     "store_mode": _store_mode,
     "store_max_gb": _size,
@@ -249,11 +257,18 @@ def _parse(given: Mapping[str, object], spell: Callable[[str], str]) -> dict[str
 
 def misspelt_variables() -> list[tuple[str, str]]:
     """Environment variables that look like ours and are not, each with a hint."""
-    valid = [_ENV_PREFIX + name.upper() for name in _PARSERS]
+    valid = [ENABLE_VARIABLE, SUMMARY_VARIABLE, *(_ENV_PREFIX + name.upper() for name in _PARSERS)]
     ours = [name for name in os.environ if name.upper().startswith(_ENV_PREFIX) and os.environ[name].strip()]
     # Kubernetes sets variables like these for a service that is named after us.
     wrong = [name for name in ours if name not in valid and not re.search(r"_PORT(_|$)|_SERVICE_", name)]
     return [(name, suggestion(name.upper(), valid)) for name in wrong]
+
+
+def check_enable_variable() -> None:
+    try:
+        _flag(value := os.environ.get(ENABLE_VARIABLE, "1"))
+    except ValueError as error:
+        raise SettingError(f"Bad value {value!r} for {ENABLE_VARIABLE}. {error}") from None
 
 
 def configure(**settings: object) -> None:

@@ -14,6 +14,8 @@ def test_cluster_yaml_fits_rays_schema():
     commands = config["head_setup_commands"] + config["worker_setup_commands"]
     assert [command for command in commands if "ray==" in command or "]==" in command]
     assert not any("latest" in command for command in commands)  # Ray's defaults install a nightly.
+    assert config["file_mounts"]["~/raycompile"] == "."
+    assert [command for command in commands if "pip install" in command and "~/raycompile" in command]
     starts = config["head_start_ray_commands"] + config["worker_start_ray_commands"]
     assert all("RAY_AUTH_MODE=token ray start" in command for command in starts)
     # Without a group of our choosing, Ray makes one that admits SSH from anywhere.

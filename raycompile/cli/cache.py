@@ -1,6 +1,8 @@
 """``raycompile cache``."""
 
 import contextlib
+import json
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,6 +47,30 @@ def info(store: str | None) -> None:
         click.echo(f"Store: {opened.location}")
         for kind, size in opened.sizes().items():
             click.echo(f"{kind:8} {size['entries']:9,} entries {size['bytes'] / 1e6:10,.1f} MB")
+
+
+@cache.command()
+@_store_option
+@click.argument("kinds", nargs=-1, type=click.Choice(KINDS, case_sensitive=False))
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def ls(store: str | None, kinds: tuple[str, ...], as_json: bool) -> None:
+    """List all entries, or those of the given kinds, the most recently used first."""
+    with _opened(store) as (opened, _):
+        found = sorted(opened.entries(list(dict.fromkeys(kinds or KINDS))), key=lambda it: -it[1].used_at)
+    now = time.time()
+    rows = [(name.kind, name.key, file.size, max(0, round(now - file.used_at))) for name, file in found]
+    if as_json:
+        entries = [dict(zip(("kind", "key", "bytes", "age_s"), row, strict=True)) for row in rows]
+        click.echo(json.dumps({"location": opened.location, "entries": entries}))
+        return
+    click.echo(f"{'Kind':8} {'Key':16} {'Bytes':>13} {'Age':>7}")
+    for kind, key, size, age_s in rows:
+        click.echo(f"{kind:8} {key[:16]} {size:13,} {_age(age_s):>7}")
+
+
+def _age(seconds: int) -> str:
+    units = (("d", 86400), ("h", 3600), ("min", 60))
+    return next((f"{seconds // size} {unit}" for unit, size in units if seconds >= size), f"{seconds} s")
 
 
 @cache.command()

@@ -11,6 +11,7 @@ from raycompile._version import __version__
 from raycompile.cli.cache import cache
 from raycompile.cli.doctor import doctor
 from raycompile.cli.report import report
+from raycompile.cli.run import run
 from raycompile.cli.status import status
 from raycompile.jobs import replay_file
 from raycompile.jobs.job import Verdict
@@ -21,10 +22,10 @@ from raycompile.workers.handler import Setup, build_environment, start_handler
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """Build TorchInductor's kernels on Ray actors."""
+    """Compile TorchInductor's graphs and kernels on Ray actors."""
 
 
-for command in (cache, doctor, report, status):
+for command in (cache, doctor, report, run, status):
     main.add_command(command)
 
 

@@ -68,6 +68,12 @@ FEATURES = (
         "building CUTLASS and Composable Kernel libraries on this machine",
         needs=("cpp_kernels",),
     ),
+    Feature(
+        "aot_inductor",
+        ("kernels.aoti_hooks",),
+        "building AOTInductor's C++ on this machine",
+        needs=("cpp_kernels",),
+    ),
     Feature("cpu_probes", ("kernels.cpu_isa",), "probing the CPU's vector ISAs as stock Inductor does"),
     Feature(
         "triton_launchers",
@@ -103,7 +109,7 @@ FEATURES = (
     ),
     Feature(
         "graph_store",
-        ("graphs.cache", "graphs.donated_buffers", "graphs.graph_keys", "graphs.registered"),
+        ("graphs.cache", "graphs.donated_buffers", "graphs.graph_keys", "graphs.misses", "graphs.registered"),
         "not storing whole graphs",
         needs=(CORE, "timing_checks"),
     ),
@@ -142,6 +148,9 @@ WRAPPING_ORDER = {
         "graphs.graph_keys",
     ),
     "torch._inductor.codecache:GuardedCache.find_guarded_entry": ("graphs.remote.hooks", "graphs.cache"),
+    # A miss that is to raise does so before a graph is sent, or workers are started.
+    "torch._functorch.aot_autograd:create_aot_state": ("graphs.misses", "graphs.remote.hooks"),
+    "torch._inductor.compile_fx:fx_codegen_and_compile": ("graphs.misses", "warmup.workers"),
     # Tuning looks at the kernels after the wait has loaded them.
     "torch._inductor.async_compile:AsyncCompile.wait": ("tuning.at_first_launch", "lifecycle"),
     # Candidates are built only if no other rank's timings can be used.

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+ENABLE_VARIABLE = "RAYCOMPILE_ENABLE"
+
 GPU_MODEL_VARIABLE = "RAYCOMPILE_GPU_MODEL"
 """In the toolchain of a GPU's graphs. A graph actor needs the model before it imports torch."""
 
@@ -66,9 +68,10 @@ def travelling(kind: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def staying(kind: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that a worker keeps from its own machine, less Triton's cache settings."""
+    """The variables that a worker keeps from its own machine, less Triton's cache settings and our switch."""
     return {
         name: value
         for name, value in environ.items()
-        if not affects(kind, name) and not name.startswith(("TRITON_CACHE_", "TRITON_REMOTE_"))
+        if not affects(kind, name)
+        and not name.startswith(("TRITON_CACHE_", "TRITON_REMOTE_", ENABLE_VARIABLE))
     }

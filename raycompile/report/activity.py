@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import TypeVar
 
+from raycompile.report import run_summary
 from raycompile.report.progress import Progress, has_terminal
 from raycompile.report.write_recording import recorder
 from raycompile.settings import Settings
@@ -42,6 +43,7 @@ def step(name: str) -> Iterator[None]:
         recorder.add("step", name, time.monotonic() - began, depth=len(outer))
         if not outer:
             recorder.flush()
+            run_summary.save()
 
 
 @contextlib.contextmanager

@@ -17,6 +17,9 @@ FALLBACK = "fallback:"
 WHOLE = "whole:"
 """The same, for a reason why a graph was not cut into pieces."""
 
+MISS = "miss:"
+"""The same, for a reason why the store lacked a graph."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
@@ -76,6 +79,9 @@ class Stats:
     whole_reasons: dict[str, int] = field(default_factory=dict)
     """How often each reason kept a graph from being cut into pieces."""
 
+    miss_reasons: dict[str, int] = field(default_factory=dict)
+    """For graphs that the store lacked: how often each thing differed from the nearest stored graph."""
+
     slowest: tuple[tuple[str, float], ...] = ()
     """The 25 slowest builds, slowest first: the kernel's name, and seconds."""
 
@@ -91,6 +97,7 @@ class Counters:
         self._counts: Counter[str] = Counter()
         self._reasons: Counter[str] = Counter()
         self._whole: Counter[str] = Counter()
+        self._misses: Counter[str] = Counter()
         self._slowest: list[tuple[float, str]] = []
         self._warned: set[str] = set()
         self._published: Counter[str] = Counter()
@@ -109,6 +116,10 @@ class Counters:
     def add_whole_graph(self, reason: str) -> None:
         with self._lock:
             self._whole[reason] += 1
+
+    def add_miss(self, reason: str) -> None:
+        with self._lock:
+            self._misses[reason] += 1
 
     def add_local(self, reason: str) -> None:
         self.add("compiled_local")
@@ -130,6 +141,7 @@ class Counters:
         with self._lock:
             reasons = {FALLBACK + reason: count for reason, count in self._reasons.items()}
             reasons |= {WHOLE + reason: count for reason, count in self._whole.items()}
+            reasons |= {MISS + reason: count for reason, count in self._misses.items()}
             return self._counts + Counter(reasons)
 
     def take_increments(self) -> Counter[str]:
@@ -142,6 +154,7 @@ class Counters:
             return Stats(
                 fallback_reasons=dict(self._reasons),
                 whole_reasons=dict(self._whole),
+                miss_reasons=dict(self._misses),
                 slowest=tuple((kernel, seconds) for seconds, kernel in sorted(self._slowest, reverse=True)),
                 **self._counts,
             )

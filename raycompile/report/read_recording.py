@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypedDict, cast
 
 from raycompile.errors import RaycompileError
-from raycompile.report.counters import FALLBACK, SLOWEST, WHOLE, Stats
+from raycompile.report.counters import FALLBACK, MISS, SLOWEST, WHOLE, Stats
 from raycompile.report.write_recording import FORMAT, SUFFIX
 
 DRIVER = "driver"
@@ -106,6 +106,7 @@ class Report:
     counts: dict[str, int]
     fallbacks: dict[str, int]
     whole_reasons: dict[str, int]
+    miss_reasons: dict[str, int]
     waits: dict[str, float]
     slowest: list[SlowBuild]
     winners: list[Winner]
@@ -174,6 +175,7 @@ def _report(about: Header, events: defaultdict[str, list[_Event]]) -> Report:
         counts={name: int(counts.get(name, 0)) for name in _COUNTERS},
         fallbacks=_reasons(counts, FALLBACK),
         whole_reasons=_reasons(counts, WHOLE),
+        miss_reasons=_reasons(counts, MISS),
         waits=dict(sorted(waits.items(), key=lambda pair: -pair[1])),
         slowest=[_slow_build(event) for event in builds[:SLOWEST]],
         # Only the last winner under each name is shown: the same GEMM in a later layer adds nothing.

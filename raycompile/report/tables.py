@@ -88,6 +88,11 @@ def tables(report: Report) -> list[Table]:
             ("Reason", "#Count"),
             [(why, f"{n:,}") for why, n in report.whole_reasons.items()],
         ),
+        Table(
+            "Why the store lacked graphs",
+            ("Reason", "#Count"),
+            [(why, f"{n:,}") for why, n in report.miss_reasons.items()],
+        ),
         Table("Slowest kernels", ("Kernel", "#Seconds", "How", "Where"), slowest, "Nothing was built."),
         Table("Tuning winners", ("Choice", "Winner", "#ms", "#Candidates"), winners, "Nothing was tuned."),
         Table(

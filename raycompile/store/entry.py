@@ -48,7 +48,3 @@ def decode(name: Name, data: bytes) -> bytes:
     if not inflater.eof:
         raise DamagedError(f"{name.kind}/{name.key} is cut short, or holds more than {MAX_BYTES:,} bytes")
     return value
-
-
-def age_s(data: bytes) -> float:
-    return time.time() - int(_HEADER.unpack_from(data)[2])

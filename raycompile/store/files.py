@@ -47,11 +47,10 @@ class Folder:
             Path(partial).unlink(missing_ok=True)
             raise
 
-    def touch(self, path: str) -> bool:
-        """Mark the file as recently used. A Bucket cannot, and returns False to have it written again."""
+    def touch(self, path: str) -> None:
+        """Mark the file as recently used."""
         with contextlib.suppress(OSError):  # Evicted just now, or on a read-only mount.
             os.utime(self._root / path)
-        return True
 
     def remove(self, path: str) -> None:
         (self._root / path).unlink(missing_ok=True)
@@ -96,8 +95,8 @@ class Bucket:
                 self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
                 self._system.pipe_file(target, data)
 
-    def touch(self, path: str) -> bool:
-        return False
+    def touch(self, path: str) -> None:
+        """A hit is to cost only a read, so here a file counts as used when it was written."""
 
     def remove(self, path: str) -> None:
         with self._redacting(), contextlib.suppress(FileNotFoundError):

@@ -30,7 +30,7 @@ class StoreService:
     def put(self, spec: StoreSpec, name: Name, value: bytes, replace: bool) -> None:
         store = Store(spec.location)
         if (replace or store.get(name) is None) and store.put(name, value, spec.max_bytes):
-            threading.Thread(target=self._prune, args=(store, spec.max_bytes), daemon=True).start()
+            threading.Thread(target=self._prune, args=(store, name, spec.max_bytes), daemon=True).start()
 
     def info(self, spec: StoreSpec, with_a_write: bool) -> dict[str, object]:
         store = Store(spec.location)
@@ -39,9 +39,9 @@ class StoreService:
             store.remove(name)
         return {"location": store.location, "kinds": store.sizes()}
 
-    def _prune(self, store: Store, max_bytes: int) -> None:
+    def _prune(self, store: Store, name: Name, max_bytes: int) -> None:
         try:
             with self._pruning:
-                store.prune(max_bytes)
+                store.prune_near(name, max_bytes)
         except Exception:  # Each service has errors of its own, and a later put tries again.
             log.debug("cannot prune %s", store.location, exc_info=True)

@@ -4,6 +4,7 @@ It has no index, so any number of processes on any number of machines can use it
 """
 
 import logging
+import math
 import os
 import random
 import re
@@ -20,9 +21,12 @@ log = logging.getLogger(__name__)
 
 _ENTRIES = f"v{entry.FORMAT}"
 _PATH = re.compile(rf"{_ENTRIES}/({'|'.join(KINDS)})/([0-9a-f]{{2}})/(\2[0-9a-f]{{62}})")
-_REWRITE_AFTER_S = 3600.0
 _ABANDONED_S = 3600.0
 _PRUNES_PER_CAP = 20  # On average, pruning runs once for each 5% of the size cap that is written.
+
+# Listing a bucket is slow and is charged for. So a write prunes only its own share of the keys.
+_MOST_SHARES = 16
+_LEAST_SHARE_BYTES = 2**28
 
 
 class StoreError(RaycompileError):
@@ -79,11 +83,8 @@ class Store:
         except entry.DamagedError as error:
             log.debug("%s", error)
             return None
-        if may_write and not self._files.touch(path) and entry.age_s(data) > _REWRITE_AFTER_S:
-            try:
-                self._files.write(path, entry.encode(name, value))
-            except Exception:  # Each service has errors of its own.
-                log.debug("cannot mark %s as used", path, exc_info=True)
+        if may_write:
+            self._files.touch(path)
         return value
 
     def put(self, name: Name, value: bytes, max_bytes: int) -> bool:
@@ -94,7 +95,10 @@ class Store:
         if len(value) > entry.MAX_BYTES or len(data := entry.encode(name, value)) > max_bytes:
             return False
         self.write_encoded(name, data)
-        return random.SystemRandom().random() * max_bytes < len(data) * _PRUNES_PER_CAP
+        often = math.sqrt(
+            self._shares(max_bytes)
+        )  # Each share then overshoots by a tenth at most, on average.
+        return random.SystemRandom().random() * max_bytes < len(data) * _PRUNES_PER_CAP * often
 
     def write_encoded(self, name: Name, data: bytes) -> None:
         if not self._is_marked:
@@ -120,8 +124,28 @@ class Store:
 
     def prune(self, max_bytes: int) -> int:
         """Remove the least recently used entries, and abandoned partial files. Returns how many entries."""
+        return self._prune(self._files.walk(_ENTRIES), max_bytes)
+
+    def prune_near(self, name: Name, max_bytes: int) -> int:
+        """The same, after a write, for the share of the keys that ``name`` is in."""
+        if (shares := self._shares(max_bytes)) == 1:
+            return self.prune(max_bytes)
+        prefixes = range(int(name.key[:2], 16) % shares, 256, shares)
+        folders = (f"{_ENTRIES}/{kind}/{prefix:02x}" for kind in KINDS for prefix in prefixes)
+        return self._prune(
+            (file for it in folders for file in self._files.walk(it)), max_bytes * len(prefixes) // 256
+        )
+
+    def _shares(self, max_bytes: int) -> int:
+        return (
+            max(1, min(_MOST_SHARES, max_bytes // _LEAST_SHARE_BYTES))
+            if isinstance(self._files, Bucket)
+            else 1
+        )
+
+    def _prune(self, files: Iterator[File], max_bytes: int) -> int:
         total = removed = 0
-        for file in sorted(self._files.walk(_ENTRIES), key=lambda file: -file.used_at):
+        for file in sorted(files, key=lambda file: -file.used_at):
             if name_at(file.path):
                 if (total := total + file.size) > max_bytes:
                     self._files.remove(file.path)

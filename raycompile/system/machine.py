@@ -25,8 +25,15 @@ def rank() -> int:
 
 def ranks_here() -> int:
     """How many ranks of this job run on this host, this one included."""
-    slurm_tasks = re.match(r"\d+", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))  # Such as "8(x2),4".
-    return max(_number(*_LAUNCHED_HERE) or 1, int(slurm_tasks[0]) if slurm_tasks else 1)
+    return max(_number(*_LAUNCHED_HERE) or 1, _slurm_tasks_here())
+
+
+def _slurm_tasks_here() -> int:
+    runs = re.findall(
+        r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    )  # Such as "8(x2),4".
+    by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))] or [1]
+    return max(1, by_node[min(_number("SLURM_NODEID") or 0, len(by_node) - 1)])
 
 
 def has_several_nodes() -> bool:
@@ -40,9 +47,9 @@ def has_several_nodes() -> bool:
 def cores_per_rank() -> float:
     """This rank's share of the cores, within the container's CPU quota. It can be less than one."""
     allowed = len(os.sched_getaffinity(0))
-    # Slurm usually binds each task to cores of its own, which are then not to be divided again.
+    # Slurm may bind each task to cores of its own, which are not to be divided again, or all to the step's.
     own = allowed / (_number(*_LAUNCHED_HERE) or 1)
-    shared = min([max(os.cpu_count() or 0, allowed), *_cpu_quotas()])
+    shared = min([max(_number("SLURM_CPUS_ON_NODE") or os.cpu_count() or 0, allowed), *_cpu_quotas()])
     return min(own, shared / ranks_here())
 
 

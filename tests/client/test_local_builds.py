@@ -45,6 +45,7 @@ def host(tiny_jobs, tmp_path, monkeypatch):
         ({}, {"cgroup/cpu.max": "max 100000", "cgroup/cpu/cpu.cfs_quota_us": "-1"}, 16, 64),
         ({"LOCAL_WORLD_SIZE": "8"}, {}, 2, 8),
         ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),1"}, {}, 4, 16),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),2", "SLURM_NODEID": "2"}, {}, 8, 32),
         ({"LOCAL_WORLD_SIZE": "2"}, {"cgroup/job/cpu.max": "300000 100000"}, 1.5, 32),
         ({}, {"cgroup/cpu/job/cpu.cfs_quota_us": "400", "cgroup/cpu/job/cpu.cfs_period_us": "100"}, 4, 64),
         ({}, {"cgroup/job/memory.max": str(4 * GIB), "cgroup/job/memory.stat": f"anon {GIB}\nfile 9"}, 16, 3),
@@ -61,6 +62,15 @@ def test_a_ranks_share_of_the_host(host, monkeypatch, env, files, cores, gib):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     assert (machine.cores_per_rank(), machine.spare_bytes_per_rank()) == (cores, gib * GIB)
+
+
+@pytest.mark.parametrize("allowed", [16, 4], ids=["shared", "their own"])
+def test_slurm_tasks_have_their_part_of_the_steps_cores(host, monkeypatch, allowed):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed))
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "4")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "16")
+    assert machine.cores_per_rank() == 4
 
 
 @pytest.mark.parametrize(("ranks", "gib_a_build"), [(16, 0), (1, 40)], ids=["cores", "memory"])

@@ -82,7 +82,7 @@ def test_stock_is_served_only_between_enable_and_disable(empty_caches):
 
 
 @pytest.mark.parametrize("entry", ["compile_fx", "standalone_compile"])
-def test_enable_serves_direct_callers_as_vllm_is_one(entry, monkeypatch):
+def test_enable_serves_direct_callers_outside_dynamo(entry, monkeypatch):
     from torch._inductor.compile_fx import compile_fx
 
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")

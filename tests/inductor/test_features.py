@@ -20,7 +20,7 @@ BY_NAME = {feature.name: feature for feature in (*features.FEATURES, *backend.EA
 QUICK = {"core", "cpp_kernels", "triton_kernels", "graph_store", "pieces", "frame_warmup"}
 SENDING = ["graph_actors", "graph_warmup", "background"]
 DEPENDENTS = {
-    "cpp_kernels": ["cutlass_rocm", *SENDING],
+    "cpp_kernels": ["cutlass_rocm", "aot_inductor", *SENDING],
     "triton_kernels": ["tuning", "backward_gemms"],
     "timing_checks": ["tuning", "backward_gemms", "graph_store", *SENDING],
     "tuning": ["backward_gemms"],

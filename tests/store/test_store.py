@@ -1,6 +1,8 @@
 import hashlib
 import io
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -189,3 +191,19 @@ def test_import_checks_everything_before_it_writes(tmp_path, members, words):
     result = cache("import", tmp_path / "store", file)
     assert (result.exit_code, words in result.output) == (1, True)
     assert list(tmp_path.iterdir()) == [file]
+
+
+def test_ls(location):
+    store = Store(location)
+    for number, kind in enumerate(["kernels", "graphs"]):
+        store.put(name(number, kind), os.urandom(2000 * number), NO_CAP)
+    (listed,) = json.loads(cache("ls", location, "Graphs", "--json").output)["entries"]
+    assert listed.pop("age_s") < 60
+    assert listed == {
+        "kind": "graphs",
+        "key": name(1).key,
+        "bytes": len(store.read_encoded(name(1, "graphs"))),
+    }
+    table = cache("ls", location).output
+    assert re.search(r"(?m)^graphs +[0-9a-f]{16} +2,0\d\d +\d+ s$", table)
+    assert len(table.splitlines()) == 3

@@ -2,43 +2,12 @@
 
 import os
 import re
-import shutil
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from tests.support.cluster import OWN_NETWORK
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="needs root, for a network of its own")
-
-
-@pytest.fixture
-def run(tmp_path):
-    short = tempfile.mkdtemp(prefix="rce-", dir="/tmp")  # Ray's sockets need a short path.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}\n")  # Or Ray asks which cloud it is on.
-
-    def run(*command, **env):
-        own = {
-            "HOME": str(tmp_path),
-            "XDG_CACHE_HOME": str(tmp_path),
-            "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "RAYCOMPILE_FALLBACK": "0",
-            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "RAY_TMPDIR": short,
-        }
-        done = subprocess.run(
-            command, cwd=EXAMPLES, env=os.environ | own | env, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
-        return done
-
-    yield run
-    shutil.rmtree(short, ignore_errors=True)
 
 
 def assert_two_ranks_built_each_kernel_once(output, tmp_path):
@@ -51,15 +20,15 @@ def assert_two_ranks_built_each_kernel_once(output, tmp_path):
 
 @needs_root
 @pytest.mark.slow
-def test_two_nodes(run):
-    output = run(*OWN_NETWORK, "./two_nodes.sh", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1").stdout
+def test_two_nodes(run_example):
+    output = run_example(*OWN_NETWORK, "./two_nodes.sh", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1").stdout
     assert len(re.findall(r"ok +node .*127\.0\.0\.[23].*built a kernel", output)) == 4
     assert "The result matches eager." in output
     assert re.search(r"kernels +[1-9]", output)
 
 
 @pytest.mark.slow
-def test_hugging_face(run, tmp_path):
+def test_hugging_face(run_example, tmp_path):
     import tokenizers
     import transformers
 
@@ -69,21 +38,23 @@ def test_hugging_face(run, tmp_path):
     transformers.set_seed(0)
     config = transformers.GPT2Config(vocab_size=99, n_layer=1, n_embd=32, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
-    output = run("python", "hugging_face.py", tmp_path / "model", "w5 w6", RAYCOMPILE_ADDRESS="local").stdout
+    output = run_example(
+        "python", "hugging_face.py", tmp_path / "model", "w5 w6", RAYCOMPILE_ADDRESS="local"
+    ).stdout
     assert "The same tokens as eager: True" in output
 
 
 @needs_root
 @pytest.mark.slow
-def test_ddp_under_torchrun(run, tmp_path):
-    done = run(*OWN_NETWORK, "torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=2", "ddp.py")
+def test_ddp_under_torchrun(run_example, tmp_path):
+    done = run_example(*OWN_NETWORK, "torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=2", "ddp.py")
     assert_two_ranks_built_each_kernel_once(done.stdout, tmp_path)
     assert "raycompile:" not in done.stderr
 
 
 @needs_root
 @pytest.mark.slow
-def test_ddp_under_slurm(run, tmp_path):
+def test_ddp_under_slurm(run_example, tmp_path):
     """Slurm is simulated, with one node: srun drops its options and runs the command."""
     for name, body in {
         "scontrol": "echo 127.0.0.1",
@@ -97,42 +68,46 @@ def test_ddp_under_slurm(run, tmp_path):
         "RANKS_PER_NODE": "2",
         "PET_LOCAL_ADDR": "127.0.0.1",
     }
-    assert_two_ranks_built_each_kernel_once(run(*OWN_NETWORK, "bash", "ddp.sbatch", **job).stdout, tmp_path)
+    assert_two_ranks_built_each_kernel_once(
+        run_example(*OWN_NETWORK, "bash", "ddp.sbatch", **job).stdout, tmp_path
+    )
 
 
 @needs_root
 @pytest.mark.slow
-def test_ray_train(run, tmp_path):
+def test_ray_train(run_example, tmp_path):
     assert_two_ranks_built_each_kernel_once(
-        run(*OWN_NETWORK, "python", "ray_train.py", RAY_DEDUP_LOGS="0").stdout, tmp_path
+        run_example(*OWN_NETWORK, "python", "ray_train.py", RAY_DEDUP_LOGS="0").stdout, tmp_path
     )
 
 
 @pytest.mark.slow
-def test_max_autotune_and_its_report(run):
-    assert "Candidates timed: 4" in run("python", "max_autotune.py", RAYCOMPILE_ADDRESS="local").stdout
+def test_max_autotune_and_its_report(run_example):
+    assert (
+        "Candidates timed: 4" in run_example("python", "max_autotune.py", RAYCOMPILE_ADDRESS="local").stdout
+    )
     assert re.search(
         r"Tuning winners.*256x512.*Estimated peak memory",
-        run("raycompile", "report", COLUMNS="200").stdout,
+        run_example("raycompile", "report", COLUMNS="200").stdout,
         re.S,
     )
 
 
 @pytest.mark.slow
-def test_warm_store(run):
+def test_warm_store(run_example):
     script = (
         "import raycompile, torch; torch.compile(lambda x: x.sin(), backend='raycompile')(torch.ones(64));"
     )
     script += (
         "print('built', raycompile.stats().compiled_remote, 'graphs', raycompile.stats().graph_cache_hits)"
     )
-    output = run("./warm_store.sh", "python", "-c", script).stdout
+    output = run_example("./warm_store.sh", "python", "-c", script).stdout
     assert re.findall(r"built (\d) graphs (\d)", output) == [("1", "0"), ("0", "2")]
 
 
 @pytest.mark.slow
-def test_background(run, tmp_path):
-    output = run("python", "background.py", tmp_path / "steps.png", OMP_NUM_THREADS="1").stdout
+def test_background(run_example, tmp_path):
+    output = run_example("python", "background.py", tmp_path / "steps.png", OMP_NUM_THREADS="1").stdout
     ours, stocks = map(int, re.findall(r"and (\d+) steps ran eagerly", output))
     assert ours > stocks == 0
     assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")

@@ -41,6 +41,7 @@ from raycompile.system.clock import AwakeClock
 
 _TICK_S = 0.2
 _NODES_EVERY_S = 2.0
+_DEMAND_EVERY_S = 0.3
 _POLL_S = 1.0
 _CLIENT_SILENT_S = 15.0
 _UNUSED_S = 600.0
@@ -89,7 +90,7 @@ class Coordinator:
         self._store_service: ActorHandle = None
         self._recent = RecentResults()
         self._set_nodes(ray.nodes())
-        self._maintenance: asyncio.Future[tuple[None, None]] | None = None
+        self._maintenance: asyncio.Future[tuple[None, None, None]] | None = None
 
     def __repr__(self) -> str:
         return "raycompile coordinator"
@@ -101,7 +102,7 @@ class Coordinator:
                 ray.remote(StoreService).options(**ON_THE_HEAD, max_restarts=-1, max_concurrency=32).remote()
             )
         if self._maintenance is None:
-            self._maintenance = asyncio.gather(self._maintain(), self._follow_nodes())
+            self._maintenance = asyncio.gather(self._maintain(), self._follow_nodes(), self._yield_cpus())
             self._maintenance.add_done_callback(_exit)
         self._clients[client] = state = _ClientState(hello.name, hello.runtime_env, node, self._clock.now())
         state.has_notices.set()
@@ -262,6 +263,11 @@ class Coordinator:
         # Otherwise every release that ever ran would leave an actor on the head node.
         ray.kill(ray.get_runtime_context().current_actor)
 
+    async def _yield_cpus(self) -> None:
+        while True:
+            await asyncio.sleep(_DEMAND_EVERY_S)
+            await self._fleet.yield_cpus()
+
     async def _follow_nodes(self) -> None:
         while True:
             await asyncio.sleep(_NODES_EVERY_S)
@@ -273,7 +279,7 @@ class Coordinator:
             )
 
 
-def _exit(maintenance: "asyncio.Future[tuple[None, None]]") -> None:
+def _exit(maintenance: "asyncio.Future[tuple[None, None, None]]") -> None:
     """Exit when maintenance stops, or the coordinator would look alive and do nothing. Clients replace it."""
     if error := maintenance.exception():
         traceback.print_exception(error)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
 
+from raycompile.cluster.coordinator import demand
 from raycompile.cluster.coordinator.actors import CompileActor
 from raycompile.cluster.coordinator.ray_types import ActorHandle, NodeInfo
 from raycompile.cluster.coordinator.tasks import spawn
@@ -26,6 +27,7 @@ GRAPH_IDLE_S = 60.0  # A new one takes seconds to import torch.
 _PROGRESS_S = 0.1
 _MOST_PROGRESS_CALLS_A_SECOND = 100
 _IDLE_WHEN_OTHERS_WAIT_S = 1.0
+_YIELD_S = 5.0  # For this long after giving CPUs back, no actor is started ahead of its job.
 _WASTED_S = 5.0
 _PING_AFTER_S = 3.0
 _MOST_PINGS_A_SECOND = 100
@@ -35,7 +37,23 @@ _RETRY_START_S = 3.0
 # Actors asked for beyond the cluster's CPUs stay pending, which is what makes the autoscaler add nodes.
 _MAX_PENDING = 16
 
+BUILDER = "raycompile_builder"
+"""If any node has this resource, only such nodes build."""
+
 _RemoteActor = ray.remote(CompileActor)
+
+
+def _has_builders(nodes: list[NodeInfo]) -> bool:
+    return any(node["Alive"] and node["Resources"].get(BUILDER) for node in nodes)
+
+
+def building_nodes(nodes: list[NodeInfo]) -> list[NodeInfo]:
+    needs = BUILDER if _has_builders(nodes) else "CPU"
+    return [
+        it
+        for it in nodes
+        if it["Alive"] and it["Resources"].get("CPU", 0) >= 1 and it["Resources"].get(needs)
+    ]
 
 
 @dataclass(eq=False)
@@ -55,6 +73,9 @@ class _Worker:
     placed_on: str | None = None
     """For a graph actor: the node that it was asked for on."""
 
+    is_for_builders: bool = False
+    """Whether it was asked for on a node with ``BUILDER``."""
+
     pinged_at: float | None = None
 
     headers: set[str] = field(default_factory=set)
@@ -71,6 +92,8 @@ class Fleet:
         self._workers: dict[int, _Worker] = {}
         self._ids = itertools.count()
         self._running_graphs = 0
+        self._has_builders = False
+        self._yielded_at = -math.inf
         self._cpus: dict[str, int] = {}
         self._memory: dict[str, float] = {}
         self._hosts: dict[str, str] = {}
@@ -81,8 +104,8 @@ class Fleet:
 
     def set_nodes(self, nodes: list[NodeInfo]) -> None:
         self._hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
-        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
-        self._cpus = {node: count for node, count in cpus.items() if count}
+        self._has_builders = _has_builders(nodes)
+        self._cpus = {node["NodeID"]: int(node["Resources"]["CPU"]) for node in building_nodes(nodes)}
         self._memory = {node["NodeID"]: node["Resources"].get("memory", 0) for node in nodes}
 
     def has_spare_cores(self, askers_node: str) -> bool:
@@ -142,13 +165,15 @@ class Fleet:
         """Start and stop actors to match the open jobs and ``warm``, the workers requested in advance."""
         queued = self._queue.queued()
         kept: set[_Worker] = set()
-        demand = self._queue.running() + queued
-        for need in demand | warm:
+        if self._clock.now() - self._yielded_at < _YIELD_S:
+            warm = Counter({need: count for need, count in warm.items() if need.pool.is_for_graphs})
+        jobs = self._queue.running() + queued
+        for need in jobs | warm:
             if self.unfit_everywhere(need):
                 continue  # Demand would only make the autoscaler add more nodes of the same kind.
             excluded_nodes = frozenset(self._queue.unfit.get(need, ()))
             cpus = sum(count for node, count in self._cpus.items() if node not in excluded_nodes)
-            count = max(min(demand[need], cpus + _MAX_PENDING), min(warm[need], max(cpus, 1)))
+            count = max(min(jobs[need], cpus + _MAX_PENDING), min(warm[need], max(cpus, 1)))
             have = [
                 worker for worker in self._workers.values() if self._may_serve(worker, need, excluded_nodes)
             ]
@@ -169,11 +194,30 @@ class Fleet:
             if idle_s > limit_s:
                 self._remove(worker, "it was idle")
 
+    async def yield_cpus(self) -> None:
+        """End the idle actors whose CPUs someone else is waiting for."""
+        if not self._idle_on_cpus() or (usage := await asyncio.to_thread(demand.usage)) is None:
+            return
+        idle = self._idle_on_cpus()
+        pending = sum(it.node is None and not it.placed_on for it in self._workers.values())
+        wanted = demand.nodes_wanted(usage, Counter(it.node or "" for it in idle), pending)
+        for worker in (it for it in idle if it.node in wanted):
+            self._yielded_at = self._clock.now()
+            self._remove(worker, "others want its CPU")
+
+    def _idle_on_cpus(self) -> list[_Worker]:
+        since = self._clock.now() - _IDLE_WHEN_OTHERS_WAIT_S
+        ready = (it for it in self._workers.values() if it.node is not None and not it.placed_on)
+        return [it for it in ready if it.used_at < since and not self._queue.is_busy(it.id)]
+
     def watch(self) -> None:
         """Ping actors, and remove silent or unneeded ones. Ray takes a minute to notice a frozen node."""
         now = self._clock.now()
         ping_after_s = max(_PING_AFTER_S, len(self._workers) / _MOST_PINGS_A_SECOND)
         for worker in list(self._workers.values()):
+            if worker.is_for_builders != self._has_builders and not self._queue.is_busy(worker.id):
+                self._remove(worker, "other nodes are to build")
+                continue
             if worker.node is None:
                 if worker.placed_on and worker.placed_on not in self._cpus:  # Ray would wait for ever.
                     self._remove(worker, "its node has gone")
@@ -212,9 +256,11 @@ class Fleet:
             max_concurrency=3 if is_for_graphs else 2,
             runtime_env=json.loads(need.runtime_env),
             memory=need.pool.memory or None,
+            resources={BUILDER: 0.001} if self._has_builders else None,
             label_selector={"ray.io/node-id": where} if where else None,
         ).remote(name)
         self._workers[number] = worker = _Worker(number, name, actor, need.pool, excluded_nodes, now, now)
+        worker.is_for_builders = self._has_builders
         worker.placed_on = where if is_for_graphs else None
         spawn(self._prepare(worker, need))
         return worker

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 from ray.util.metrics import Counter, Gauge, Metric
 
-from raycompile.report.counters import FALLBACK, WHOLE
+from raycompile.report.counters import FALLBACK, MISS, WHOLE
+
+_BY_REASON = {FALLBACK: "fallbacks", WHOLE: "whole_graphs", MISS: "misses"}
 
 
 @functools.cache
@@ -15,10 +17,9 @@ def _metric(kind: type[Metric], name: str, *tags: str) -> Metric:
 
 def count(increments: Mapping[str, int]) -> None:
     for name, amount in increments.items():
-        if name.startswith(FALLBACK):
-            _metric(Counter, "fallbacks", "reason").inc(amount, {"reason": name.removeprefix(FALLBACK)})
-        elif name.startswith(WHOLE):
-            _metric(Counter, "whole_graphs", "reason").inc(amount, {"reason": name.removeprefix(WHOLE)})
+        kind, colon, reason = name.partition(":")
+        if colon:
+            _metric(Counter, _BY_REASON[kind + colon], "reason").inc(amount, {"reason": reason})
         else:
             _metric(Counter, name).inc(amount)
 

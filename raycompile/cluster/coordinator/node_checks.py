@@ -1,4 +1,4 @@
-"""For ``raycompile doctor``: builds sample jobs on every node with CPUs, bypassing the queue and store."""
+"""For ``raycompile doctor``: builds sample jobs on every node that builds, bypassing the queue and store."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raycompile.cluster.coordinator.fleet import building_nodes
 from raycompile.cluster.coordinator.ray_types import NodeInfo
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.questions import CheckNodes, NodeCheck
@@ -35,5 +36,6 @@ async def check(nodes: list[NodeInfo], runtime_env: str, question: CheckNodes) -
             outcome, files = Outcome(Verdict.LOST, node["NodeManagerHostname"], detail=detail), b""
         return NodeCheck(node["NodeManagerAddress"], job.key, outcome, files)
 
-    builders = [node for node in nodes if node["Alive"] and node["Resources"].get("CPU")]
-    return await asyncio.gather(*(check_one(node, job) for node in builders for job in question.jobs))
+    return await asyncio.gather(
+        *(check_one(node, job) for node in building_nodes(nodes) for job in question.jobs)
+    )

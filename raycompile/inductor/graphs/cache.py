@@ -14,7 +14,7 @@ from raycompile.inductor.core import context, untrusted_timings
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.store_client import StoreClient
 from raycompile.inductor.core.traits import runs_collectives
-from raycompile.inductor.graphs import graph_keys
+from raycompile.inductor.graphs import graph_keys, misses
 from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,8 @@ class _Miss(NamedTuple):
 
     untrusted_uses: int
     """The count when the graph's compile began."""
+
+    description: misses.Description | None
 
 
 # The backward graph's entries are saved long after they were looked for, and outside any compilation.
@@ -48,7 +50,8 @@ def _find(
     compilation = context.current()
     if found[0] is not None or not local or compilation is None or compilation.store.spec is None:
         return found
-    _missed.pop(key, None)
+    is_repeat = _missed.pop(key, None) is not None  # A graph that no actor took is looked up again.
+    is_inductors = cls.__name__ == "FxGraphCache"
     try:
         if runs_collectives():
             raise graph_keys.NoKeyError(
@@ -60,6 +63,8 @@ def _find(
     except graph_keys.NoKeyError as error:
         log.debug("not looking for %s in the store: %s", key, error)
         counters.add_reason(error.reason)
+        if is_inductors and not misses.known():  # Without AOTAutograd's entry, these may still hit.
+            misses.note([error.reason])
         return found
     except Exception:
         log.debug("cannot look for a graph in the store", exc_info=True)
@@ -68,7 +73,15 @@ def _find(
     if content is not None and (hit := original(cls, key, local, None, *args, **kwargs))[0] is not None:
         counters.add("graph_cache_hits")
         return hit
-    _note_miss(compilation, key, name)
+    description = None
+    with ignoring_failure():
+        # A graph's miss is counted once. A key that is not the latest comes from AOTAutograd's entry.
+        if graph_keys.is_latest(key) and not (is_inductors and misses.known()):
+            description = misses.describe(compilation)
+            misses.note(
+                misses.explain(compilation, description, has_other_guards=content is not None), is_repeat
+            )
+    _note_miss(compilation, key, name, description)
     return found
 
 
@@ -76,8 +89,10 @@ def _name_in_store(compilation: Compilation, key: str) -> str:
     return repr((compilation.settings.namespace_or_user, graph_keys.in_store(compilation, key)))
 
 
-def _note_miss(compilation: Compilation, key: str, name: str) -> None:
-    _missed[key] = _Miss(compilation.store, name, untrusted_timings.uses())
+def _note_miss(
+    compilation: Compilation, key: str, name: str, description: misses.Description | None = None
+) -> None:
+    _missed[key] = _Miss(compilation.store, name, untrusted_timings.uses(), description)
     if len(_missed) > _MOST_MISSES:
         del _missed[next(iter(_missed))]
 
@@ -102,6 +117,9 @@ def _write(original: Callable[..., None], key: str, content: bytes) -> None:
     if (miss := _missed.pop(key, None)) is not None:
         if untrusted_timings.uses() == miss.untrusted_uses:
             miss.store.put("graphs", miss.name, content, replace=True)
+            if miss.description is not None:
+                with ignoring_failure():
+                    miss.description.save(miss.store)
         else:
             counters.add_reason("graph_has_untrusted_timing")
     original(key, content)

@@ -11,6 +11,7 @@ alone. An ordinary graph has none. Facts about the process and the machine are a
 import functools
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -56,8 +57,10 @@ class _Latest(threading.local):
     """torch looks a graph up just after it has made its key."""
 
     key = ""
-    tracing: object = None
+    tracing: Any = None
     obstacle: NoKeyError | None = None
+    graph: Callable[[], GraphModule | None]
+    facts: object = None
 
 
 _latest = _Latest()
@@ -80,12 +83,40 @@ def additions(compilation: Compilation) -> list[Addition]:
     return compilation.state(_Scan).additions or registered.in_options()
 
 
+def is_latest(key: str) -> bool:
+    return key == _latest.key
+
+
 def in_store(compilation: Compilation, key: str) -> object:
     """The whole key of the entry that torch knows as ``key``. Raises NoKeyError if there is none."""
-    is_latest = key == _latest.key
-    if is_latest and _latest.obstacle is not None:
+    if is_latest(key) and _latest.obstacle is not None:
         raise NoKeyError(_latest.obstacle.reason, str(_latest.obstacle))
-    return key, _latest.tracing if is_latest else None, _machine(), _process(), compilation.state(_Scan).code
+    return (
+        key,
+        _latest.tracing if is_latest(key) else None,
+        _machine(),
+        _process(),
+        compilation.state(_Scan).code,
+    )
+
+
+def latest_parts(compilation: Compilation) -> tuple[GraphModule, dict[str, object]]:
+    """The graph whose key has just been made, and our parts of that key by the names that users see."""
+    cpu, build, gpus = _machine()
+    (models, triton), cudnn = gpus or ((None, None), None)
+    return _latest.graph(), {
+        "torch_build": (build, torch_key()),
+        "gpu": models,
+        "toolchain": (cpu, triton, cudnn),
+        "process_state": (
+            _process(),
+            _latest.tracing and _latest.tracing[:-2],
+            torch_flags.flushes_denormals(),
+            torch.are_deterministic_algorithms_enabled(),
+        ),
+        "registered_code": compilation.state(_Scan).code,
+        "operators_or_rank": _latest.facts,
+    }
 
 
 def of_compiler(compilation: Compilation, aot_config: Any, uses_gpu: bool) -> str:
@@ -95,8 +126,8 @@ def of_compiler(compilation: Compilation, aot_config: Any, uses_gpu: bool) -> st
     return digests.short((_process(), _tracing_state(aot_config), code, cudnn))
 
 
-def _machine() -> object:
-    gpus: object = None
+def _machine() -> tuple[object, object, Any]:
+    gpus: Any = None
     if torch.cuda.is_available() and has_triton_package():
         from raycompile.inductor.kernels import triton_jobs
 
@@ -268,10 +299,13 @@ def _tracing_state(aot_config: Any) -> object:
     )
 
 
-def _extend(key: str, graph_facts: Iterator[object], tracing: Callable[[], object] | None = None) -> str:
+def _extend(
+    key: str, graph: GraphModule, graph_facts: Iterator[object], tracing: Callable[[], object] | None = None
+) -> str:
     """Returns ``key`` with the graph's facts, and leaves the rest for ``in_store``."""
     found: list[object] = ["flushes denormals"] if torch_flags.flushes_denormals() else []
     _latest.tracing = _latest.obstacle = None
+    _latest.graph = weakref.ref(getattr(graph, "gm", graph))
     try:
         found.extend(graph_facts)
         _latest.tracing = tracing and tracing()
@@ -280,6 +314,7 @@ def _extend(key: str, graph_facts: Iterator[object], tracing: Callable[[], objec
     except Exception as error:  # The graph can still be compiled, and be kept in the local cache.
         log.debug("cannot describe a graph", exc_info=True)
         _latest.obstacle = NoKeyError("graph_key_unknown", f"it cannot be described: {error!r}")
+    _latest.facts = [it for it in found if it != "flushes denormals"]
     _latest.key = key + digests.short(found) if found else key
     return _latest.key
 
@@ -292,7 +327,7 @@ def _inductors_key(
     **kwargs: object,
 ) -> Any:
     key, details = original(gm, example_inputs, *args, **kwargs)
-    return key if context.current() is None else _extend(key, _facts_of_traced(gm)), details
+    return key if context.current() is None else _extend(key, gm, _facts_of_traced(gm)), details
 
 
 def _autograds_key(
@@ -305,7 +340,7 @@ def _autograds_key(
 ) -> Any:
     key, details = original(gm, inputs, aot_config, *args, **kwargs)
     if context.current() is not None:
-        key = _extend(key, _facts_of_dynamos(gm, inputs), lambda: _tracing_state(aot_config))
+        key = _extend(key, gm, _facts_of_dynamos(gm, inputs), lambda: _tracing_state(aot_config))
     return key, details
 
 

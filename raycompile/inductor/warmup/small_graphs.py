@@ -30,7 +30,8 @@ def prepare(
     compilation: Compilation, graph: GraphModule, inputs: Sequence[Any], options: dict[str, object]
 ) -> None:
     """This is only a hint, so it never raises."""
-    if compilation.is_serial or compilation.settings.patience_s or not compilation.settings.fallback:
+    settings = compilation.settings
+    if compilation.is_serial or settings.patience_s or not settings.fallback or settings.on_miss == "raise":
         return
     try:
         if not _is_small(graph, inputs):

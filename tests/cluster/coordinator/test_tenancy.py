@@ -1,0 +1,61 @@
+"""Sharing a cluster with other work."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+import raycompile
+from tests.support.cluster import eventually, is_alive
+from tests.support.tiny_jobs import answer
+
+_OTHER_USER = """
+import sys, time, ray
+ray.init(sys.argv[1], logging_level="ERROR")
+wanted = ray.remote(lambda: 1).remote() if sys.argv[2] == "task" else ray.util.placement_group([{"CPU": 1}]).ready()
+print("waiting", flush=True)
+ray.get(wanted)
+"""
+
+
+@pytest.mark.parametrize("kind", ["task", pytest.param("placement group", marks=pytest.mark.slow)])
+def test_an_idle_actor_stays_until_someone_waits_for_its_cpu(tiny_jobs, new_cluster, kind):
+    """The test's own jobs keep that actor in use every few seconds, so it never ends for being idle."""
+    tiny_jobs.address = (cluster := new_cluster(1)).address
+    assert answer(tiny_jobs.submit(0)) == 0
+    (actor,) = cluster.processes("ray::CompileActor")
+    numbers = iter(range(1, 999))
+    time.sleep(2.5)
+    assert cluster.processes("ray::CompileActor") == [actor]
+    with subprocess.Popen(
+        [sys.executable, "-c", _OTHER_USER, cluster.address, kind],
+        stdout=-1,
+        env=os.environ | cluster.client_env,
+    ) as other:
+        while other.poll() is None and is_alive(actor):
+            assert answer(tiny_jobs.submit(number := next(numbers))) == number
+            assert number < 12, "the actor kept its CPU"
+            time.sleep(2.5)
+        assert other.wait(60) == 0
+    assert answer(tiny_jobs.submit(999)) == 999
+
+
+@pytest.mark.slow
+def test_only_marked_nodes_build(tiny_jobs, new_cluster):
+    """The head's mark counts while no marked node has a CPU."""
+    cluster = new_cluster(0, '--resources={"raycompile_builder": 1}')
+    tiny_jobs.address, plain = cluster.address, cluster.add_node(2)
+    build = tiny_jobs.submit(1)
+    demand = f"""import ray; ray.init({cluster.address!r})
+from raycompile.cluster.coordinator import demand
+print([dict(it.shape) for it in demand.usage().resource_load_by_shape.resource_demands])"""
+    eventually(
+        lambda: "raycompile_builder" in subprocess.check_output([sys.executable, "-c", demand], text=True)
+    )
+    marked = cluster.add_node(1, resources={"raycompile_builder": 1})
+    assert [answer(it) for it in (build, tiny_jobs.submit(2), tiny_jobs.submit(3))] == [1, 2, 3]
+    assert {run.node for run in tiny_jobs.runs()} == {marked.name}
+    assert not plain.processes("ray::CompileActor")
+    assert raycompile.stats().compiled_local == 0
