@@ -50,7 +50,7 @@ def disable() -> None:
 def wait(timeout: float | None = None) -> bool:
     """Wait for the graphs that are compiling in the background, and swap them in.
 
-    Returns False if ``timeout`` seconds ran out first. A swap that has begun is finished.
+    Returns False if ``timeout`` seconds ran out first. It can overrun by a swap or a compile in this process.
     """
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise ValueError(f"timeout is {timeout!r}. It must be None or a number of seconds, 0 or more.")

@@ -235,9 +235,7 @@ class Client:
 
     def _on_job_notice(self, ticket: Ticket, notice: protocol.JobNotice) -> None:
         ticket.may_be_stored = False
-        for build in ticket.builds:
-            if build.order.on_notice is not None:
-                build.order.on_notice(notice)
+        ticket.tell(notice)
         if isinstance(notice, protocol.NotStored):
             return
         self._stalled_since, self._is_cluster_busy = self._clock.now(), False

@@ -79,4 +79,5 @@ class OpenTickets:
             ticket.interruptions += ticket.is_started
             ticket.is_sent, ticket.started_at = False, None
             self._unsent[ticket] = None
+            ticket.tell(protocol.Requeued(ticket.id))
         return len(lost)

@@ -103,6 +103,11 @@ class Ticket:
     def name(self) -> tuple[str, str]:
         return ticket_name(self.order)
 
+    def tell(self, notice: JobNotice) -> None:
+        for build in self.builds:
+            if build.order.on_notice is not None:
+                build.order.on_notice(notice)
+
     def as_submit(self) -> Submit:
         """The message that sends this job to the cluster."""
         request, settings = self.order, self.order.settings

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._guards import TracingContext
+from torch._guards import CompileContext
 from torch._inductor import config
 from torch.fx import GraphModule
 
@@ -41,7 +41,8 @@ def compile_graph(
     with compilation.kept_open(), context.entered(compilation), config.patch(options), collecting_less():
         wants_background = compilation.settings.background and not compilation.is_serial
         is_dynamos = (
-            "dynamo_compile_id" in getattr(graph, "meta", ()) and TracingContext.try_get() is not None
+            "dynamo_compile_id" in getattr(graph, "meta", ())
+            and CompileContext.current_compile_id() is not None
         )
         if not (wants_background and installation.has("background") and is_dynamos):
             return compile_with(compile_all)

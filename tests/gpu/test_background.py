@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters as torch_counters
 from torch.testing import assert_close
 
 import raycompile
-from raycompile.inductor.graphs.remote.dispatch import Dispatch
+from raycompile.inductor.background.swap import Swap
 from tests.gpu import test_models
 from tests.support import kernels
 from tests.support.checks import assert_all_built_by_actors
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("on_cluster")
 
 @pytest.fixture(autouse=True)
 def _swaps_only_when_told(monkeypatch):
-    monkeypatch.setattr(Dispatch, "is_ready", False)
+    monkeypatch.setattr(Swap, "advance", lambda _: None)
     raycompile.configure(background=True, pieces="on")
     torch_counters.clear()
 

@@ -46,6 +46,7 @@ def endpoint(tmp_path_factory):
     ]
     command += [
         "-master.telemetry=false",
+        "-s3.port.iceberg=0",
         "-master.volumeSizeLimitMB=64",
         *(f"-{it}={port}" for it, port in ports.items()),
     ]

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def _environment(folder, source):
-    """A new environment with raycompile from `source`, and this one's packages but not its editable install."""
+    """It has raycompile from `source`, and this environment's packages but not its editable install."""
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
     (site,) = folder.glob("venv/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))

@@ -15,6 +15,9 @@ Choices = dict[object, bool]
 
 _by_checkpoint: weakref.WeakKeyDictionary[object, Choices] = weakref.WeakKeyDictionary()
 
+replayed_frames: set[object] = set()
+"""Dynamo's frames whose calls the user's own code may repeat. None of their graphs runs eagerly."""
+
 
 def current() -> tuple[Choices, bool] | None:
     """The choices of the checkpoint that this call is in, and whether it is being repeated.

@@ -20,13 +20,15 @@ from raycompile.inductor.core.tasks import graph_name
 from raycompile.inductor.graphs.remote import idle_setup
 from raycompile.inductor.graphs.remote.dispatch import Dispatch
 from raycompile.inductor.graphs.remote.process_state import ProcessState
+from raycompile.inductor.graphs.remote.remote_graph import Stage
 from raycompile.report import activity
 from raycompile.report.counters import counters
 
 log = logging.getLogger(__name__)
 
-# After this long with no work done for it, a graph is finished as one in the foreground is.
+# After this long with no work done for it, a graph counts as awaited, and so falls back to this process.
 _NEGLECTED_S = 60.0
+_CHECK_S = 0.02
 
 
 class Swap:
@@ -63,48 +65,25 @@ class Swap:
                 compile_lock.release()
 
     def finish(self) -> None:
-        with compile_lock:
+        """It waits between its turns, since a turn puts the traced state in force for all threads."""
+        while self.is_pending:
+            with compile_lock:
+                if self.is_pending:
+                    self._take_turn()
             if self.is_pending:
-                with (
-                    self._as_traced(),
-                    activity.compiling(f"{self._name}, swapped in", self._compilation.settings),
-                ):
-                    self._dispatch.finish()
-                    self._guards.settle()
-                    self._is_loaded = True
-                self.end()
+                self._dispatch.hurry()
+                time.sleep(_CHECK_S)
 
     def end(self) -> None:
         self.is_pending = False
         self._open.close()
 
     def _take_turn(self) -> None:
-        if self._dispatch.has_news or self._dispatch.is_running:
-            self._heard_at = time.monotonic()
-        if self._dispatch.has_news:
-            with self._as_traced():
-                self._dispatch.follow()
-        elif idle_setup.do_next(0):
-            return
-        if self._dispatch.is_ready or time.monotonic() - self._heard_at > _NEGLECTED_S:
-            self.finish()
-
-    @contextlib.contextmanager
-    def _as_traced(self) -> Iterator[None]:
-        """An error within the block ends the compile, and is raised only with ``fallback`` off."""
+        """An error ends the compile, and is raised only with ``fallback`` off."""
         try:
-            with contextlib.ExitStack() as stack:
-                for _ in range(torch._C._len_torch_function_stack()):
-                    stack.enter_context(torch.overrides._pop_mode_temporarily())
-                for block in (
-                    *(_disable_current_modes(), preserve_rng_state(), self._state.restored()),
-                    contextlib.nullcontext() if self._gpu is None else torch.cuda.device(self._gpu),
-                    *(tracing(TracingContext(self._fake_mode)), compile_context(CompileContext(self._id))),
-                    context.bound(untrusted_timings.steps_may_be_running, len(self._threads) > 1),
-                    *(context.entered(self._compilation), self._guards.collected(), collecting_less()),
-                ):
-                    stack.enter_context(block)
-                yield
+            self._follow()
+            if self._dispatch.is_ready:
+                self._load()
         except Exception as error:
             self.end()
             counters.add_reason("background_failed")
@@ -115,3 +94,50 @@ class Swap:
             counters.warn_once(
                 self._name, f"{self._name} goes on eagerly, because its compile failed. {cause}"
             )
+
+    def _follow(self) -> None:
+        if self._dispatch.has_news or self._dispatch.is_running:
+            self._heard_at = time.monotonic()
+        if self._dispatch.has_news:
+            with self._as_traced():
+                self._dispatch.follow()
+        elif not idle_setup.do_next(0) and time.monotonic() - self._heard_at > _NEGLECTED_S:
+            self._dispatch.hurry()
+
+    def _load(self) -> None:
+        # A compile may draw random numbers. Rewinding for no need would make other threads repeat theirs.
+        rewound = preserve_rng_state() if self._dispatch.has(Stage.FOR_HERE) else contextlib.nullcontext()
+        with (
+            self._as_traced(),
+            rewound,
+            activity.compiling(f"{self._name}, swapped in", self._compilation.settings),
+        ):
+            self._dispatch.finish()
+            self._guards.settle()
+        self._is_loaded = True
+        self.end()
+
+    @contextlib.contextmanager
+    def _as_traced(self) -> Iterator[None]:
+        with (
+            without_function_modes(),
+            _disable_current_modes(),
+            self._state.restored(),
+            contextlib.nullcontext() if self._gpu is None else torch.cuda.device(self._gpu),
+            tracing(TracingContext(self._fake_mode)),
+            compile_context(CompileContext(self._id)),
+            context.bound(untrusted_timings.steps_may_be_running, len(self._threads) > 1),
+            context.entered(self._compilation),
+            self._guards.collected(),
+            collecting_less(),
+        ):
+            yield
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Dynamo has traced them into the graph already."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield

@@ -43,7 +43,8 @@ class Switch:
         ):
             return choices.setdefault(self._frame, False) and swap.fits(inputs)  # A first launch may tune.
         if swap.is_pending:
-            if is_repeated or self._frame in choices or checkpoints.may_be_repeated_unseen():
+            is_replayed = self._frame in checkpoints.replayed_frames
+            if is_repeated or is_replayed or self._frame in choices or checkpoints.may_be_repeated_unseen():
                 counters.add_reason("background_may_be_recomputed")
                 swap.finish()
             else:

@@ -31,6 +31,6 @@ class ThreadModes(NamedTuple):
                 stack.enter_context(torch.inference_mode(self.is_inference))
             stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
             for device, (dtype, is_on) in zip(_DEVICES, self.autocasts, strict=True):
-                if is_on or torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, dtype, is_on, self.autocast_caches))
+                # Also while it is off: the graph may turn it on, without naming a type.
+                stack.enter_context(torch.autocast(device, dtype, is_on, self.autocast_caches))
             yield

@@ -247,6 +247,8 @@ def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
     for value in values:
         if is_users_code(value) or is_users_code(type(value)) or registered.is_users_operator(value):
             raise NoKeyError("graph_traces_user_code", f"tracing runs the code of {_name_of(value)}")
+        if name := registered.patched_callee(value):
+            raise NoKeyError("graph_traces_user_code", f"torch's {name} has been replaced")
         if isinstance(value, torch.ScriptObject):
             raise NoKeyError("graph_traces_user_code", "tracing runs the fake class of a script object")
     if replaced := registered.replaced_kernels():
@@ -288,7 +290,7 @@ def _tracing_state(aot_config: Any) -> object:
     standard = {it: how for it, how in table.items() if not registered.is_users_operator(it)}
     own = [Addition(f"decomposition {it}", how) for it, how in standard.items() if holds_users_code(how)]
     return (
-        [torch.get_autocast_dtype(it) if torch.is_autocast_enabled(it) else None for it in ("cpu", "cuda")],
+        [(torch.is_autocast_enabled(it), torch.get_autocast_dtype(it)) for it in ("cpu", "cuda")],
         (torch.is_autocast_cache_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
         [getattr(cuda, f"{backend}_sdp_enabled")() for backend in _ATTENTION_BACKENDS],
         (torch._C._get_sdp_priority_order(), cuda.fp16_bf16_reduction_math_sdp_allowed()),

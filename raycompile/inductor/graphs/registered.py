@@ -71,6 +71,26 @@ def find() -> list[Addition]:
     return sorted(found, key=lambda addition: addition.place)
 
 
+def patched_callee(function: object) -> str | None:
+    """A function of torch's that the user has replaced, and that this one may call, however indirectly."""
+    places = (torch, torch.nn.functional, torch.functional, torch.Tensor)
+    seen, left = set[str](), [function]
+    while left:
+        if not isinstance(caller := left.pop(), FunctionType):
+            continue
+        for name in set(caller.__code__.co_names) - seen:
+            seen.add(name)
+            for callee in (vars(it)[name] for it in places if callable(vars(it).get(name))):
+                if (
+                    is_users_code(callee)
+                    or is_users_code(type(callee))
+                    or isinstance(callee, functools.partial)
+                ):
+                    return name
+                left.append(callee)
+    return None
+
+
 def for_operator(operator: Any) -> list[Addition]:
     """What Inductor runs when it lowers one of the user's own operators."""
     tables = {"lowering": lowering.lowerings, "layout rule": lowering._maybe_layout_constraints}

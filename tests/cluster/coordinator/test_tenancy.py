@@ -12,11 +12,10 @@ from tests.support.cluster import eventually, is_alive
 from tests.support.tiny_jobs import answer
 
 _OTHER_USER = """
-import sys, time, ray
+import sys, ray
+from ray.util import placement_group
 ray.init(sys.argv[1], logging_level="ERROR")
-wanted = ray.remote(lambda: 1).remote() if sys.argv[2] == "task" else ray.util.placement_group([{"CPU": 1}]).ready()
-print("waiting", flush=True)
-ray.get(wanted)
+ray.get(ray.remote(lambda: 1).remote() if sys.argv[2] == "task" else placement_group([{"CPU": 1}]).ready())
 """
 
 

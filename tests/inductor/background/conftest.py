@@ -1,8 +1,8 @@
 import pytest
 
 import raycompile
-from raycompile.inductor.background import pending
-from raycompile.inductor.graphs.remote.dispatch import Dispatch
+from raycompile.inductor.background import checkpoints, pending
+from raycompile.inductor.background.swap import Swap
 
 
 @pytest.fixture(autouse=True)
@@ -10,9 +10,10 @@ def _nothing_is_left_pending():
     raycompile.configure(background=True)
     yield
     pending._end_all()
+    checkpoints.replayed_frames.clear()
 
 
 @pytest.fixture
 def held(monkeypatch):
     """No call swaps by itself, so a test can force the moment with `raycompile.wait()`."""
-    monkeypatch.setattr(Dispatch, "is_ready", False)
+    monkeypatch.setattr(Swap, "advance", lambda _: None)

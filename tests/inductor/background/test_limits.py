@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 import raycompile
-from raycompile.inductor.background import deferral, pending
+from raycompile.inductor.background import obstacles, pending
 from tests.support import kernels
 from tests.support.cluster import eventually, free_port
 from tests.support.ranks import as_rank
@@ -26,7 +26,7 @@ def ours(function, **how):
 
 def obstacle(function, *inputs):
     found = []
-    torch.compile(function, backend=lambda graph, _: found.append(deferral._obstacle(graph)) or graph)(
+    torch.compile(function, backend=lambda graph, it: found.append(obstacles.find(graph, it)) or graph)(
         *inputs
     )
     return found[0]
@@ -56,6 +56,9 @@ def test_ranks_must_get_the_same_gradients_before_and_after_their_swaps(empty_ca
     with as_rank(0):
         assert obstacle(two_heads, *inputs) == "background_ranks_could_differ"
         assert obstacle(loss_and_logits, *inputs) is None
+        torch.compiler.reset()
+        inputs[1].register_post_accumulate_grad_hook(print)
+        assert obstacle(loss_and_logits, *inputs) == "background_ranks_could_differ"
 
 
 def test_a_graph_that_no_actor_can_take_is_compiled_at_once(on_cluster):
@@ -120,6 +123,17 @@ def test_losing_the_cluster_before_the_swap_costs_only_time(empty_caches, new_cl
     assert any(span["name"].endswith("swapped in") for span in spans)
 
 
+@pytest.mark.slow
+def test_without_fallback_a_cluster_that_dies_in_mid_graph_is_no_hang(empty_caches, new_cluster, held):
+    raycompile.configure(address=(cluster := new_cluster(1)).address, fallback=False, worker_wait_s=20)
+    ours(kernels.mlp())(torch.randn(4, 64))
+    (swap,) = pending._current()
+    eventually(lambda: swap._dispatch.is_running)
+    cluster.head.kill()
+    with pytest.raises(Exception, match="With `fallback` on"):
+        raycompile.wait()
+
+
 _PENDING = """
 import signal, sys, torch, raycompile
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
@@ -153,10 +167,10 @@ def test_leaving_does_not_wait(empty_caches, new_cluster, how):
 _RANK = """
 import copy, sys, torch, raycompile
 from torch.nn.parallel import DistributedDataParallel
-from raycompile.inductor.graphs.remote.dispatch import Dispatch
+from raycompile.inductor.background.swap import Swap
 from tests.support.pieces import Stack, residual, step
 
-Dispatch.is_ready, rank = False, int(sys.argv[1])
+Swap.advance, rank = id, int(sys.argv[1])
 torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
 torch.manual_seed(0)
 reference = copy.deepcopy(model := Stack(residual))

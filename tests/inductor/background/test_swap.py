@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,6 +107,47 @@ def test_other_checkpoints_wait_for_the_code(held, kind):
     assert_gradient_follows_the_mask(output, x)
     assert eager_calls() == 0
     assert raycompile.stats().fallback_reasons.keys() == {"background_may_be_recomputed"}
+
+
+def test_a_call_without_gradients_can_be_replayed_with_them(held):
+    compiled, x = ours(drops), torch.rand(99, requires_grad=True)
+    with torch.random.fork_rng(), torch.no_grad():
+        first = compiled(x)
+    assert_close(compiled(x), first)
+    assert eager_calls() == 0
+
+
+def test_dropout_that_is_turned_off_is_no_obstacle(held):
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 8).eval(), torch.randn(3, 2, 8)
+    with torch.no_grad():
+        assert_close(ours(layer)(x), layer(x))
+    assert eager_calls() == 1
+
+
+def test_a_function_mode_is_applied_once(held):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return (
+                function(*args, **kwargs or {}) * 2
+                if function is torch.sin
+                else function(*args, **kwargs or {})
+            )
+
+    x = torch.randn(8)
+    with Doubling():
+        assert_close(ours(kernels.pointwise)(x), kernels.pointwise(x))
+    assert eager_calls() == 1
+
+
+def test_a_thread_that_waits_leaves_the_others_state_alone(held):
+    ours(kernels.pointwise)(torch.randn(8))
+    with ThreadPoolExecutor(1) as pool:
+        waiting, drawn = pool.submit(raycompile.wait), []
+        while not waiting.done() or len(drawn) < 9:
+            drawn.append(torch.randint(2**62, ()).item())
+            time.sleep(0.01)
+    drawn.append(torch.randint(2**62, ()).item())
+    assert (waiting.result(), len(set(drawn))) == (True, len(drawn))
 
 
 def test_from_several_threads(monkeypatch):

@@ -81,7 +81,7 @@ def test_a_deployment_can_insist_on_a_warm_store(reasons, every_graph_is_sent, p
         return x
 
     insisting = {"trains": True, "raycompile.pieces": pieces, "raycompile.on_miss": "raise"}
-    with pytest.raises(Exception, match="the store lacks this graph. The reason: never_seen") as raised:
+    with pytest.raises(Exception, match="The reason: never_seen") as raised:
         reasons(layers, **insisting)
     assert isinstance(raised.value.inner_exception, raycompile.RaycompileError)
     assert (raycompile.stats().graphs_remote, raycompile.stats().compiled_remote) == (0, 0)

@@ -16,6 +16,7 @@ from raycompile.inductor.graphs.remote.remote_graph import RemoteGraph, Stage
 from raycompile.report import activity
 
 _CHECK_S = 0.05
+_LONGEST_SLEEP_S = 1.0
 
 
 def side_by_side(tasks: Sequence[Task]) -> list[Compiled]:
@@ -69,7 +70,7 @@ class Dispatch:
             ):
                 ready[0].finish()
             elif not (sent and idle_setup.do_next(sent[-1].estimated_s)):
-                self._await(sent)
+                self._await()
         return [graph.compiled for graph in self._graphs if graph.compiled is not None]
 
     def follow(self) -> None:
@@ -108,12 +109,20 @@ class Dispatch:
         """Call a task's compiled code, after ``finish``."""
         return self._graphs[index].compiled(*inputs)  # type: ignore[misc]
 
-    def _await(self, sent: list[RemoteGraph]) -> None:
-        """The client gives back an awaited graph that no actor starts, so only the smallest is awaited."""
-        unstarted = [graph.build for graph in sent if graph.build is not None and not graph.is_started]
-        self._compilation.builds.promote(unstarted[:1])
+    def hurry(self) -> None:
+        """For a caller that does its own waiting."""
+        self._promote_one_graph()
+        self._compilation.builds.promote(self._compilation.builds.pending_kernels())
+
+    def _await(self) -> None:
+        self._promote_one_graph()
         with activity.waiting("graph actors"):
-            self._has_news.wait(_CHECK_S if self._at(Stage.ARRIVED) else None if not unstarted else 1)
+            self._has_news.wait(_CHECK_S if self.has(Stage.ARRIVED) else _LONGEST_SLEEP_S)
+
+    def _promote_one_graph(self) -> None:
+        """The client gives back an awaited graph that no actor starts, so only the smallest is awaited."""
+        unstarted = [it.build for it in self._at(Stage.SENT) if it.build is not None and not it.is_started]
+        self._compilation.builds.promote(unstarted[:1])
 
     def _at(self, stage: Stage) -> list[RemoteGraph]:
         """The smallest comes first."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.utils import preserve_rng_state
 from torch._inductor.fx_passes import pad_mm
 from torch._subclasses import FakeTensorMode
 
@@ -58,7 +59,8 @@ def measure(described: str) -> bool:
             torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cuda")
             for shape, strides, dtype in matmul.tensors
         )
-    return bool(pad_mm._should_pad(matmul, mat1, mat2, getattr(torch.ops.aten, matmul.operator), *bias))
+    with preserve_rng_state():
+        return bool(pad_mm._should_pad(matmul, mat1, mat2, getattr(torch.ops.aten, matmul.operator), *bias))
 
 
 def _is_padded_for_free(original: Callable[..., bool], match: Any, arg_name: str) -> bool:

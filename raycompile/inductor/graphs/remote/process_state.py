@@ -77,8 +77,7 @@ class _Switches:
         )
 
     def set(self) -> None:
-        if self == (now := self.capture()):
-            return
+        now = self.capture()
         if self.matmul_precision not in (None, now.matmul_precision):
             torch.set_float32_matmul_precision(self.matmul_precision)
         torch_flags.set_flags(self.flags, _FLAGS)
@@ -109,8 +108,9 @@ class ProcessState:
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.callback(_Switches.capture().set)
-            self.switches.set()
+            if self.switches != (before := _Switches.capture()):
+                stack.callback(before.set)
+                self.switches.set()
             for module, options in zip(_CONFIGS, self.options, strict=True):
                 own = _options(module)
                 changed = {name: it for name, it in options.items() if name in own and own[name] != it}

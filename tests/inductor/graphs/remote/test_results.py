@@ -207,6 +207,24 @@ def test_a_graph_with_no_input_on_the_gpu_may_still_need_its_facts(fake_h100):
     assert_all_built_by_actors()
 
 
+def test_a_patch_of_what_an_operator_calls_is_not_left_out(monkeypatch):
+    stock = torch.layer_norm
+    monkeypatch.setattr(torch, "layer_norm", users(lambda *args: stock(*args) + 1))
+    norm, x = torch.nn.LayerNorm(8), torch.randn(2, 8)
+    assert_close(ours(norm)(x), norm(x))
+    assert raycompile.stats().graphs_remote == 0
+
+
+def test_autocasts_type_applies_while_it_is_off():
+    def product(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    with torch.autocast("cpu", torch.float16, enabled=False):
+        assert ours(product)(torch.randn(4, 4)).dtype == torch.float16
+    assert raycompile.stats().graphs_remote == 1
+
+
 def test_a_patch_of_inductor_is_found(monkeypatch):
     features.install()
     assert registered.find() == []
