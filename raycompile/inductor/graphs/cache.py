@@ -50,7 +50,8 @@ def _find(
     compilation = context.current()
     if found[0] is not None or not local or compilation is None or compilation.store.spec is None:
         return found
-    is_repeat = _missed.pop(key, None) is not None  # A graph that no actor took is looked up again.
+    earlier = _missed.pop(key, None)
+    is_repeat = earlier is not None and earlier.store is compilation.store  # No actor took it.
     is_inductors = cls.__name__ == "FxGraphCache"
     try:
         if runs_collectives():

@@ -71,9 +71,12 @@ def describe(compilation: Compilation) -> Description:
     return Description(digests.short(family), {name: digests.short(it)[:12] for name, it in parts.items()})
 
 
-def differences(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
-    """Less those that only follow from another."""
-    found = {name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)}
+def _differences(ours: dict[str, str], theirs: dict[str, str]) -> set[str]:
+    return {name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)}
+
+
+def _causes(found: set[str]) -> list[str]:
+    """The differences, less those that only follow from another."""
     if "torch_build" in found:
         found &= {"torch_build", "namespace", "gpu", "shape", "dtype"}
     if "shape" in found:
@@ -88,8 +91,8 @@ def explain(compilation: Compilation, description: Description, has_other_guards
         return ["shape"]
     if compilation.store.is_skipped_for_now:
         return ["store_not_ready"]
-    options = [differences(description.parts, it) for it in description.stored_members(compilation.store)]
-    return min(options, key=len, default=["never_seen"]) or ["evicted"]
+    options = [_differences(description.parts, it) for it in description.stored_members(compilation.store)]
+    return _causes(min(options, key=len, default={"never_seen"})) or ["evicted"]
 
 
 def known() -> list[str] | None:
