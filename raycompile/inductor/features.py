@@ -148,8 +148,7 @@ WRAPPING_ORDER = {
         "graphs.graph_keys",
     ),
     "torch._inductor.codecache:GuardedCache.find_guarded_entry": ("graphs.remote.hooks", "graphs.cache"),
-    # A miss that is to raise does so before a graph is sent, or workers are started.
-    "torch._functorch.aot_autograd:create_aot_state": ("graphs.misses", "graphs.remote.hooks"),
+    # A miss that is to raise does so before workers are started.
     "torch._inductor.compile_fx:fx_codegen_and_compile": ("graphs.misses", "warmup.workers"),
     # Tuning looks at the kernels after the wait has loaded them.
     "torch._inductor.async_compile:AsyncCompile.wait": ("tuning.at_first_launch", "lifecycle"),

@@ -27,7 +27,8 @@ def compile_graph(
 ) -> Compiled:
     installation = features.install()
     compile_all: CompileAll = one_by_one
-    if installation.has("graph_actors"):
+    may_send = installation.has("graph_actors") and compilation.settings.on_miss != "raise"
+    if may_send:
         from raycompile.inductor.graphs.remote.dispatch import side_by_side as compile_all
 
     def compile_with(compile_all: CompileAll) -> Compiled:
@@ -39,7 +40,7 @@ def compile_graph(
 
     # A hit in AOTAutograd's cache loads kernels within this block, without compiling a graph.
     with compilation.kept_open(), context.entered(compilation), config.patch(options), collecting_less():
-        wants_background = compilation.settings.background and not compilation.is_serial
+        wants_background = may_send and compilation.settings.background and not compilation.is_serial
         is_dynamos = (
             "dynamo_compile_id" in getattr(graph, "meta", ())
             and CompileContext.current_compile_id() is not None

@@ -16,7 +16,8 @@ from raycompile.inductor.compat.hook import Hook, UnsupportedError
 from raycompile.settings import resolve
 from tests.support import fake_gpu, kernels
 
-BY_NAME = {feature.name: feature for feature in (*features.FEATURES, *backend.EARLY_HOOKS)}
+BY_NAME = {it.name: it for it in (*features.FEATURES, *backend.EARLY_HOOKS) if it.name != "background"}
+"""That one wraps nothing."""
 QUICK = {"core", "cpp_kernels", "triton_kernels", "graph_store", "pieces", "frame_warmup"}
 SENDING = ["graph_actors", "graph_warmup", "background"]
 DEPENDENTS = {

@@ -108,27 +108,15 @@ def note(reasons: list[str], is_repeat: bool = False) -> None:
         _explained[tracing] = reasons
 
 
-def _insist(reasons: list[str]) -> None:
+def _generate(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """The error waits until code is to be generated, since torch never saves a graph that needs none."""
     if (compilation := context.current()) is not None and compilation.settings.on_miss == "raise":
+        reasons = ", ".join(known() or ["the store or a graph cache is not used for it"])
         raise RaycompileError(
-            f'on_miss is "raise", and the store lacks this graph. The reason: {", ".join(reasons)}. '
+            f'on_miss is "raise", and the store lacks this graph. The reason: {reasons}. '
             'To fill the store, run the program once with on_miss="compile".'
         )
-
-
-def _start_tracing(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    """torch swallows an error in its look-up, so it is raised here."""
-    if reasons := known():
-        _insist(reasons)
     return original(*args, **kwargs)
 
 
-def _generate(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    _insist(known() or ["the store or a graph cache is not used for it"])
-    return original(*args, **kwargs)
-
-
-HOOKS = [
-    Hook("torch._functorch.aot_autograd:create_aot_state", (), _start_tracing),
-    Hook("torch._inductor.compile_fx:fx_codegen_and_compile", ("gm", "example_inputs"), _generate),
-]
+HOOKS = [Hook("torch._inductor.compile_fx:fx_codegen_and_compile", ("gm", "example_inputs"), _generate)]

@@ -115,7 +115,7 @@ def test_losing_the_cluster_before_the_swap_costs_only_time(empty_caches, new_cl
 
     def runs_compiled():
         assert_close(kernels.gradients(compiled, x), expected, atol=1e-4, rtol=1e-3)
-        return "Compiled" in compiled(x).grad_fn.name()
+        return "Compiled" in type(compiled(x).grad_fn).__name__
 
     eventually(runs_compiled, 120)
     assert raycompile.stats().fallback_reasons.keys() == {"no_cluster"}

@@ -73,7 +73,7 @@ def test_between_a_forward_and_its_backward_while_gradients_accumulate(held, pie
     (expected := reference(batches)).sum().backward()
     assert_close(torch.stack([earlier, later]), expected[1:], **CLOSE)
     assert_close([it.grad for it in model.parameters()], [it.grad for it in reference.parameters()], **CLOSE)
-    assert (eager_calls(), "Compiled" in later.grad_fn.name()) == (2, True)
+    assert (eager_calls(), "Compiled" in type(later.grad_fn).__name__) == (2, True)
     assert_all_built_by_actors()
 
 

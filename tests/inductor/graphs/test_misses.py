@@ -73,6 +73,12 @@ def test_an_entry_that_has_gone(reasons, monkeypatch):
     assert reasons() == {"evicted": 1}
 
 
+def test_a_graph_that_needs_no_code_is_no_error(reasons):
+    for _ in range(2):
+        reasons(lambda x: x.contiguous(), **{"raycompile.on_miss": "raise"})
+    assert raycompile.stats().compiled_remote == 0
+
+
 @pytest.mark.parametrize("pieces", ["off", "on"])
 def test_a_deployment_can_insist_on_a_warm_store(reasons, every_graph_is_sent, pieces):
     def layers(x):
