@@ -28,7 +28,7 @@ from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.gc_thresholds import collecting_less
 from raycompile.inductor.graphs import donated_buffers, graph_keys, memory_report, registered
 from raycompile.inductor.graphs.remote import device_facts, padding, process_state
-from raycompile.inductor.graphs.remote.eligibility import CompileHereError
+from raycompile.inductor.graphs.remote.eligibility import NEEDS_NO_CODE, CompileHereError
 from raycompile.inductor.graphs.remote.jobs import Kernel
 from raycompile.inductor.graphs.remote.snapshot import Reader, Snapshot
 from raycompile.inductor.worker import cpu_constants
@@ -52,7 +52,7 @@ class GraphCompiler:
         self._cuda = cuda
         self._job_key, self._kind = "", "inference"
         self._snapshot: Snapshot | None = None
-        self._has_traced = self._has_entry = False
+        self._has_traced = self._has_code = self._has_entry = False
         self._paddings: dict[str, bool] = {}
         self._send: Send = lambda _: None
         self._send_from_fork: Send | None = None
@@ -85,11 +85,14 @@ class GraphCompiler:
         """The last message is the ending. Without ``send_from_fork``, all happens in this process."""
         assert isinstance(job.build, GraphBuild)
         self._job_key, self._send, self._send_from_fork = job.key, send, send_from_fork
-        self._has_entry, self._paddings = False, dict(job.build.paddings)
+        self._has_code = self._has_entry = False
+        self._paddings = dict(job.build.paddings)
         ending = Verdict.BUILT, "", ""
         try:
             with collecting_less():
                 self._compile(Reader(job.build.snapshot))
+            if not self._has_code:
+                raise CompileHereError(NEEDS_NO_CODE)
             if not self._has_entry:
                 raise CompileHereError("graph_cannot_be_sent", "AOTAutograd saved no entry")
         except CompileHereError as error:
@@ -155,6 +158,7 @@ class GraphCompiler:
             return functools.partial(lambda _: None)
 
     def _generate(self, original: Callable[..., Any], lowering: Any) -> Any:
+        self._has_code = True
         if self._kind == "forward" and self._fork is None and self._send_from_fork is not None:
             self._fork = os.fork()
             if self._fork == 0:

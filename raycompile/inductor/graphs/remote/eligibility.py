@@ -31,6 +31,9 @@ LEAST_S_ALONE = 5.0
 _TIMING_OPTIONS = ("benchmark_fusion", "benchmark_combo_kernel", "triton.autotune_at_compile_time")
 _LOCAL_OPTIONS = ("freezing", "cpp_wrapper", "fx_wrapper", "trace.enabled")
 
+NEEDS_NO_CODE = "graph_needs_no_code"
+"""A reason that is not counted. Inductor skips a graph that computes nothing, and saves no entry."""
+
 
 class CompileHereError(Exception):
     """No actor is to compile this graph."""

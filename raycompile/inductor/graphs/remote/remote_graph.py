@@ -215,5 +215,6 @@ class RemoteGraph:
 
     def _keep_here(self, reason: str, detail: str = "") -> None:
         log.debug("compiling %s in this process: %s", self._task.name, detail or reason)
-        counters.add_reason(reason)
+        if reason != eligibility.NEEDS_NO_CODE:
+            counters.add_reason(reason)
         self.stage = Stage.FOR_HERE

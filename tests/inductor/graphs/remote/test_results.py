@@ -207,6 +207,11 @@ def test_a_graph_with_no_input_on_the_gpu_may_still_need_its_facts(fake_h100):
     assert_all_built_by_actors()
 
 
+def test_a_graph_that_computes_nothing_is_no_fallback():
+    assert_close(ours(lambda x: x.contiguous())(torch.ones(2)), torch.ones(2))
+    assert raycompile.stats().fallback_reasons == {}
+
+
 def test_a_patch_of_what_an_operator_calls_is_not_left_out(monkeypatch):
     stock = torch.layer_norm
     monkeypatch.setattr(torch, "layer_norm", users(lambda *args: stock(*args) + 1))
