@@ -32,7 +32,7 @@ def ours(function, **how):
 
 
 def users(function):
-    return FunctionType(function.__code__, {"__name__": "user"}, closure=function.__closure__)
+    return FunctionType(function.__code__, {**globals(), "__name__": "user"}, closure=function.__closure__)
 
 
 def assert_compiled_here(reason):
