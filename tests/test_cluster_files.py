@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import yaml
 
 ROOT = Path(__file__).parents[1]
@@ -37,3 +38,19 @@ def test_kuberay_yaml_means_the_same_to_rays_autoscaler():
         re.search(r"ray\[.*\]==([\d.]+)", (ROOT / "cluster.yaml").read_text())[1]
         == cluster["spec"]["rayVersion"]
     )
+
+
+def test_kuberay_yaml_fits_the_schemas_of_kubernetes():
+    """Those cover all but the few fields that are KubeRay's own."""
+    import kubernetes_validate
+
+    cluster, *others = yaml.safe_load_all((ROOT / "kuberay.yaml").read_text())
+    groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **it["template"]} for it in groups
+    ]
+    for document in (*pods, *others):
+        kubernetes_validate.validate(document, "1.34", strict=True)
+    pods[0]["spec"]["containers"][0]["volumeMount"] = []
+    with pytest.raises(kubernetes_validate.ValidationError, match="volumeMount"):
+        kubernetes_validate.validate(pods[0], "1.34", strict=True)
