@@ -40,6 +40,7 @@ def test_kuberay_yaml_means_the_same_to_rays_autoscaler():
     )
 
 
+@pytest.mark.slow
 def test_kuberay_yaml_fits_the_schemas_of_kubernetes():
     """Those cover all but the few fields that are KubeRay's own."""
     import kubernetes_validate

@@ -66,6 +66,7 @@ class _NoGuards:
         return ""
 
 
+@pytest.mark.slow
 def test_compile_fx_with_its_cache_patched_and_looked_up_by_key(monkeypatch, new_machine):
     """An entry that was saved without guards must never serve a plain `torch.compile`."""
     from raycompile.inductor.graphs import fingerprint

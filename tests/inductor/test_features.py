@@ -57,7 +57,10 @@ def take_away(monkeypatch):
 @pytest.mark.parametrize(
     "name", [it if it in QUICK else pytest.param(it, marks=pytest.mark.slow) for it in BY_NAME]
 )
-def test_a_missing_target_costs_only_its_feature(on_cluster, take_away, warnings_given, request, name):
+def test_a_missing_target_costs_only_its_feature(
+    on_cluster, take_away, warnings_given, request, monkeypatch, name
+):
+    monkeypatch.setattr("raycompile.client.fallback.QUEUED_S", 120)  # The workers may be slow to start.
     raycompile.configure(fallback=BY_NAME[name].builds_kernels)
     target, x = take_away(name), torch.randn(100)
     options = {"cpp_cache_precompile_headers": name not in ("core", "cpp_kernels"), "max_autotune": True}

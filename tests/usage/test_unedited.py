@@ -57,6 +57,7 @@ def test_ray_serve(run_example):
     assert_built_on_the_cluster(run_example(*OWN_NETWORK, *RUN, "unedited/with_ray_serve.py").stderr)
 
 
+@pytest.mark.slow
 def test_the_variable_acts_only_once_something_compiles(run_python):
     script = """
         import os, sys, torch
@@ -69,6 +70,7 @@ def test_the_variable_acts_only_once_something_compiles(run_python):
     assert run_python(script, RAYCOMPILE_ENABLE="on").stdout == "1\n"
 
 
+@pytest.mark.slow
 def test_unset_it_changes_nothing_and_a_bad_value_is_named(run_python):
     script = """
         import sys, torch

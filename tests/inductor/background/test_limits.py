@@ -61,6 +61,7 @@ def test_ranks_must_get_the_same_gradients_before_and_after_their_swaps(empty_ca
         assert obstacle(loss_and_logits, *inputs) == "background_ranks_could_differ"
 
 
+@pytest.mark.slow
 def test_a_graph_that_no_actor_can_take_is_compiled_at_once(on_cluster):
     x = torch.randn(8)
     assert_close(ours(kernels.pointwise, options={"max_autotune": True})(x), kernels.pointwise(x))
@@ -70,6 +71,7 @@ def test_a_graph_that_no_actor_can_take_is_compiled_at_once(on_cluster):
     )
 
 
+@pytest.mark.slow
 def test_many_shapes_fill_no_queue_and_a_reset_frees_it(on_cluster, held, monkeypatch):
     monkeypatch.setattr(pending, "MOST_PENDING", 2)
     compiled = ours(kernels.pointwise, dynamic=False)
@@ -85,6 +87,7 @@ def test_many_shapes_fill_no_queue_and_a_reset_frees_it(on_cluster, held, monkey
 
 
 @pytest.mark.parametrize("fallback", [True, False])
+@pytest.mark.slow
 def test_a_failed_compile_is_reported_once(on_cluster, warnings_given, held, fallback):
     def not_differentiable(x):
         return torch.special.zeta(x, x + 1)

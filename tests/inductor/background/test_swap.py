@@ -61,6 +61,7 @@ def test_calls_are_eager_until_the_code_has_come_and_a_store_hit_never_is(new_ma
 
 
 @pytest.mark.parametrize("pieces", ["off", "on"])
+@pytest.mark.slow
 def test_between_a_forward_and_its_backward_while_gradients_accumulate(held, pieces):
     reference, batches = copy.deepcopy(model := Stack(residual)), torch.randn(3, 4, 8)
     compiled = ours(model, options={"raycompile.pieces": pieces})
@@ -88,6 +89,7 @@ def test_a_checkpoint_is_recomputed_by_the_code_that_first_ran_it(held):
     assert_all_built_by_actors()
 
 
+@pytest.mark.slow
 def test_the_recomputation_may_meet_a_newer_graph_of_the_function(held):
     compiled, (x, y) = ours(drops), (torch.rand(size, requires_grad=True) for size in (99, 50))
     earlier = checkpoint(compiled, x, use_reentrant=False)
@@ -96,7 +98,8 @@ def test_the_recomputation_may_meet_a_newer_graph_of_the_function(held):
     assert_gradient_follows_the_mask(earlier, x)
 
 
-@pytest.mark.parametrize("kind", ["reentrant", pytest.param("nested", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["reentrant", "nested"])
+@pytest.mark.slow
 def test_other_checkpoints_wait_for_the_code(held, kind):
     compiled, x = ours(drops), torch.rand(99, requires_grad=True)
     if kind == "reentrant":
@@ -117,6 +120,7 @@ def test_a_call_without_gradients_can_be_replayed_with_them(held):
     assert eager_calls() == 0
 
 
+@pytest.mark.slow
 def test_dropout_that_is_turned_off_is_no_obstacle(held):
     layer, x = torch.nn.TransformerEncoderLayer(8, 2, 8).eval(), torch.randn(3, 2, 8)
     with torch.no_grad():
@@ -139,6 +143,7 @@ def test_a_function_mode_is_applied_once(held):
     assert eager_calls() == 1
 
 
+@pytest.mark.slow
 def test_a_thread_that_waits_leaves_the_others_state_alone(held):
     ours(kernels.pointwise)(torch.randn(8))
     with ThreadPoolExecutor(1) as pool:
@@ -150,6 +155,7 @@ def test_a_thread_that_waits_leaves_the_others_state_alone(held):
     assert (waiting.result(), len(set(drawn))) == (True, len(drawn))
 
 
+@pytest.mark.slow
 def test_from_several_threads(monkeypatch):
     compiled, x = ours(kernels.pointwise), torch.randn(100)
     loaders, finish = [], RemoteGraph.finish
@@ -171,6 +177,7 @@ def test_from_several_threads(monkeypatch):
     assert_all_built_by_actors()
 
 
+@pytest.mark.slow
 def test_the_swap_draws_no_random_number(held):
     ours(drops)(torch.rand(99))
     before = torch.get_rng_state()
@@ -178,6 +185,7 @@ def test_the_swap_draws_no_random_number(held):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 def test_sizes_that_the_late_code_does_not_fit_are_compiled_again(held):
     """Inductor adds up more than 4,096 values in another way."""
 

@@ -59,6 +59,7 @@ def test_what_differs_is_named(reasons, monkeypatch, tmp_path, command):
     assert "torch_build" in command("report", tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_another_gpu(fake_h100, empty_caches, monkeypatch):
     fake_gpu.compile_only(kernels.pointwise, (4096,))
     empty_caches(on_the_cluster_too=False)
@@ -80,6 +81,7 @@ def test_a_graph_that_needs_no_code_is_no_error(reasons):
 
 
 @pytest.mark.parametrize("pieces", ["off", "on"])
+@pytest.mark.slow
 def test_a_deployment_can_insist_on_a_warm_store(reasons, every_graph_is_sent, pieces):
     def layers(x):
         for _ in range(3):

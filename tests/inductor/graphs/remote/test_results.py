@@ -58,6 +58,7 @@ def test_this_process_lowers_nothing_cold_or_from_the_store(new_machine, monkeyp
     assert (stats.graph_cache_hits, stats.graphs_remote, stats.compiled_remote) == (3, 0, 0)
 
 
+@pytest.mark.slow
 def test_the_job_holds_no_weights(monkeypatch):
     made, make = [], jobs.job
     monkeypatch.setattr(jobs, "job", lambda *args: made.append(make(*args)) or made[-1])
@@ -67,6 +68,7 @@ def test_the_job_holds_no_weights(monkeypatch):
     assert raycompile.stats().graphs_remote == 1
 
 
+@pytest.mark.slow
 def test_guards_that_the_actor_adds_reach_dynamo():
     def tail(x):
         return x[:6].cumsum(0).flip(0).reshape(-1, 2).sum(0) + x.view(-1, 2).softmax(0).sum()
@@ -117,6 +119,7 @@ def test_the_backward_graph_expects_the_strides_that_lowering_chose():
     assert raycompile.stats().graphs_ahead == 1
 
 
+@pytest.mark.slow
 def test_a_graph_that_overwrites_saved_tensors_can_be_retained():
     x = torch.randn(8, 8, requires_grad=True)
     expected = torch.autograd.grad(kernels.saves_a_product(x).sum(), x)
@@ -126,6 +129,7 @@ def test_a_graph_that_overwrites_saved_tensors_can_be_retained():
     assert raycompile.stats().graphs_ahead == 1
 
 
+@pytest.mark.slow
 def test_writes_to_inputs_and_views_of_them():
     def update(cache, x):
         cache[1:3] += x
@@ -139,6 +143,7 @@ def test_writes_to_inputs_and_views_of_them():
     assert raycompile.stats().graphs_remote == 1
 
 
+@pytest.mark.slow
 def test_a_write_to_overlapping_inputs_is_compiled_here():
     def update(a, b):
         return a.add_(1) * b
@@ -149,6 +154,7 @@ def test_a_write_to_overlapping_inputs_is_compiled_here():
     assert_compiled_here("graph_cannot_be_sent")
 
 
+@pytest.mark.slow
 def test_the_users_error_is_stocks():
     def not_differentiable(x):
         return torch.special.zeta(x, x + 1)
@@ -164,6 +170,7 @@ def test_the_users_error_is_stocks():
     assert_compiled_here("graph_failed_on_actor")
 
 
+@pytest.mark.slow
 def test_a_users_lowering_is_not_left_out(monkeypatch):
     features.install()
     sin = torch.ops.aten.sin.default
@@ -175,6 +182,7 @@ def test_a_users_lowering_is_not_left_out(monkeypatch):
     assert "graph_has_added_code" in raycompile.stats().fallback_reasons
 
 
+@pytest.mark.slow
 def test_an_actor_with_other_torch_source_compiles_nothing(monkeypatch):
     monkeypatch.setattr(graph_keys, "torch_key", lambda: b"edited")
     assert_close(ours(kernels.pointwise)(x := torch.randn(8)), kernels.pointwise(x))
@@ -201,6 +209,7 @@ def test_actors_are_asked_for_while_dynamo_traces(monkeypatch):
     eventually(lambda: ("graph", 4) in asked)
 
 
+@pytest.mark.slow
 def test_a_graph_with_no_input_on_the_gpu_may_still_need_its_facts(fake_h100):
     fake_gpu.compile_call(lambda: torch.arange(99, device="cuda:0").sin(), "raycompile")
     assert raycompile.stats().graphs_remote == 1
@@ -245,6 +254,7 @@ def test_a_patch_of_inductor_is_found(monkeypatch):
         ({"max_autotune": True}, "graph_needs_timings"),
     ],
 )
+@pytest.mark.slow
 def test_options_that_keep_a_graph_here(options, reason):
     x = torch.randn(8, requires_grad=True)
     assert_close(ours(kernels.pointwise, options=options)(x), kernels.pointwise(x))
@@ -252,6 +262,7 @@ def test_options_that_keep_a_graph_here(options, reason):
 
 
 @pytest.mark.parametrize("padding_is_faster", [True, False])
+@pytest.mark.slow
 def test_whether_to_pad_is_timed_here_and_a_wrong_guess_is_sent_again(
     fake_h100, monkeypatch, padding_is_faster
 ):
