@@ -9,8 +9,18 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+
+    def forward(self, x):
+        return x + self.layers(x)
+
+
 accelerator = Accelerator(dynamo_backend="inductor", cpu=not torch.cuda.is_available())
-model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+model = Block()
 model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
 for batch in torch.randn(4, 32, 64, device=accelerator.device):
     optimizer.zero_grad()

@@ -91,6 +91,7 @@ def test_pieces_under_ddp_and_fsdp2(run_python, tmp_path):
                 yield loss.item()
 
         # With buckets this small, Dynamo would cut the graph itself.
+        distributed._DEFAULT_FIRST_BUCKET_BYTES = 100
         ddp = lambda model: torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
         for wrap in (ddp, lambda model: fully_shard(model, mesh=mesh)):
             torch.compiler.reset()

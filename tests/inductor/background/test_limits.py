@@ -173,7 +173,7 @@ from torch.nn.parallel import DistributedDataParallel
 from raycompile.inductor.background.swap import Swap
 from tests.support.pieces import Stack, residual, step
 
-Swap.advance, rank = id, int(sys.argv[1])
+Swap.advance, rank = lambda _: None, int(sys.argv[1])
 torch.distributed.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
 torch.manual_seed(0)
 reference = copy.deepcopy(model := Stack(residual))
