@@ -7,10 +7,11 @@ _FIXES = {
     "RAYCOMPILE_ADDRESS or RAY_ADDRESS.",
     r"no cluster was started": "Run `ray start --head`, or name a cluster in RAYCOMPILE_ADDRESS.",
     r"address of a dashboard|is not host:port": "Set RAYCOMPILE_ADDRESS to HEAD:6379.",
+    r"did not let us join": "Run `ray start --address=HEAD:6379` on this machine, or use ray://HEAD:10001. "
+    "See that ~/.ray/auth_token is the head's.",
     r"[Tt]oken": "Copy the head's ~/.ray/auth_token to this machine, or set RAY_AUTH_TOKEN.",
     r"Version mismatch": "Install the cluster's versions of Ray and Python here.",
     r"ray\[client\]": "Install the extra: pip install 'ray[client]'.",
-    r"did not let us join": "Run `ray start --address=HEAD:6379` on this machine, or use ray://HEAD:10001.",
     r"coordinator did not start": "See that the head has raycompile's dependencies, and read its Ray logs.",
     r"private Ray instance": "Free space in the temp folder, or set TMPDIR.",
     r"it has (torch|triton)": "Install this machine's torch and Triton wheels on that node.",

@@ -69,7 +69,8 @@ class Connection:
 
         is_ray_client = address.startswith("ray://")
         seconds = _START_S if is_private or is_ray_client else _JOIN_S
-        with deadline(seconds, f"the cluster at {address} did not let us join"):
+        # With a wrong token, Ray 2.52 tries again and again instead of failing.
+        with deadline(seconds, f"the cluster at {address} did not let us join or accept our token"):
             try:
                 ray.init(
                     address,
