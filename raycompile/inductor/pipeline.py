@@ -15,6 +15,7 @@ from raycompile.inductor.core import context
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.gc_thresholds import collecting_less
 from raycompile.inductor.core.tasks import CompileAll, Compiled, CompileOne, Task, one_by_one
+from raycompile.inductor.core.traits import is_from_dynamo
 from raycompile.settings import resolve
 
 
@@ -41,11 +42,8 @@ def compile_graph(
     # A hit in AOTAutograd's cache loads kernels within this block, without compiling a graph.
     with compilation.kept_open(), context.entered(compilation), config.patch(options), collecting_less():
         wants_background = may_send and compilation.settings.background and not compilation.is_serial
-        is_dynamos = (
-            "dynamo_compile_id" in getattr(graph, "meta", ())
-            and CompileContext.current_compile_id() is not None
-        )
-        if not (wants_background and installation.has("background") and is_dynamos):
+        is_in_dynamo = is_from_dynamo(graph) and CompileContext.current_compile_id() is not None
+        if not (wants_background and installation.has("background") and is_in_dynamo):
             return compile_with(compile_all)
         from raycompile.inductor.background.deferral import Deferral
 

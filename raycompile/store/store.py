@@ -95,9 +95,8 @@ class Store:
         if len(value) > entry.MAX_BYTES or len(data := entry.encode(name, value)) > max_bytes:
             return False
         self.write_encoded(name, data)
-        often = math.sqrt(
-            self._shares(max_bytes)
-        )  # Each share then overshoots by a tenth at most, on average.
+        # Each share then overshoots by a tenth at most, on average.
+        often = math.sqrt(self._shares(max_bytes))
         return random.SystemRandom().random() * max_bytes < len(data) * _PRUNES_PER_CAP * often
 
     def write_encoded(self, name: Name, data: bytes) -> None:

@@ -29,9 +29,8 @@ def ranks_here() -> int:
 
 
 def _slurm_tasks_here() -> int:
-    runs = re.findall(
-        r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-    )  # Such as "8(x2),4".
+    counts = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")  # Such as "8(x2),4".
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))] or [1]
     return max(1, by_node[min(_number("SLURM_NODEID") or 0, len(by_node) - 1)])
 

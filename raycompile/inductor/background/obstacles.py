@@ -2,19 +2,20 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch.fx import GraphModule, Node
 
 from raycompile.inductor.background import pending
+from raycompile.inductor.core.traits import all_steps
 
 _RANDOM = re.compile("rand|bernoulli|normal_?$|multinomial|uniform|exponential|poisson|gumbel|rrelu")
 
 
 def find(graph: GraphModule, inputs: Sequence[object]) -> str | None:
     """The reason to count."""
-    if any(str(node.target).startswith("flex_attention") for node in _steps(graph)):
+    if any(str(node.target).startswith("flex_attention") for node in all_steps(graph)):
         return "background_cannot_run_eagerly"
     distributed = torch.distributed
     has_peers = (
@@ -28,12 +29,7 @@ def find(graph: GraphModule, inputs: Sequence[object]) -> str | None:
 def may_be_replayed(graph: GraphModule) -> bool:
     """Gradient caching calls a model under ``no_grad``, and later repeats that from the same random state."""
     is_first_pass = not torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    return is_first_pass and any(map(_is_random, _steps(graph)))
-
-
-def _steps(graph: GraphModule) -> Iterator[Node]:
-    modules = (it for it in graph.modules() if isinstance(it, GraphModule))
-    return (node for it in modules for node in it.graph.nodes if node.op.startswith("call_"))
+    return is_first_pass and any(map(_is_random, all_steps(graph)))
 
 
 def _is_random(node: Node) -> bool:

@@ -1,12 +1,27 @@
 """Questions about the compile at hand that several features ask."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch._functorch import config as functorch_config
 from torch._inductor import config
+from torch.fx import GraphModule, Node
 
 _WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
+
+
+def all_nodes(graph: GraphModule) -> Iterator[Node]:
+    """With those of its subgraphs, such as checkpointed blocks."""
+    return (node for it in graph.modules() if isinstance(it, GraphModule) for node in it.graph.nodes)
+
+
+def all_steps(graph: GraphModule) -> Iterator[Node]:
+    """Those of ``all_nodes`` that call something."""
+    return (node for node in all_nodes(graph) if node.op.startswith("call_"))
+
+
+def is_from_dynamo(graph: object) -> bool:
+    return "dynamo_compile_id" in getattr(graph, "meta", ())
 
 
 def uses_gpu(inputs: Iterable[object]) -> bool:

@@ -25,6 +25,7 @@ from torch.utils._triton import has_triton_package
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context, torch_flags
 from raycompile.inductor.core.compilation import Compilation, FeatureState
+from raycompile.inductor.core.traits import all_nodes
 from raycompile.inductor.graphs import registered
 from raycompile.inductor.graphs.fingerprint import fingerprint, is_users_code
 from raycompile.inductor.graphs.registered import Addition, holds_users_code
@@ -165,12 +166,6 @@ def _fingerprints(added: list[Addition]) -> list[tuple[str, str]]:
     return [(place, digest) for place, (digest, _) in found]
 
 
-def _nodes(graph: GraphModule) -> Iterator[Any]:
-    for module in graph.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            yield from module.graph.nodes
-
-
 def _leaves(*values: object) -> list[Any]:
     leaves: list[Any] = []
     torch.fx.node.map_aggregate(values, leaves.append)
@@ -200,7 +195,7 @@ def _groups() -> dict[str, object]:
 def _facts_of_traced(graph: GraphModule) -> Iterator[object]:
     """A graph's code names its operators and process groups, and says nothing of what they are."""
     groups, has_collectives = _groups(), False
-    for node in _nodes(graph):
+    for node in all_nodes(graph):
         arguments = _leaves(node.args, node.kwargs)
         # An operator that mutates is an argument of the one that makes it functional.
         for operator in (it for it in (node.target, *arguments) if isinstance(it, torch._ops.OpOverload)):
@@ -258,7 +253,7 @@ def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
 def _used_by(graph: GraphModule) -> Iterator[object]:
     """Each function, operator, module, constant and tensor that tracing the graph will meet."""
     yield from graph.modules()
-    for node in _nodes(graph):
+    for node in all_nodes(graph):
         yield getattr(torch.Tensor, node.target, None) if node.op == "call_method" else node.target
         for value in _leaves(node.args, node.kwargs, node.meta.get("example_value")):
             yield value

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._guards import TracingContext
-from torch.fx import GraphModule
 
 from raycompile.errors import RaycompileError
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.store_client import StoreClient
+from raycompile.inductor.core.traits import all_nodes, all_steps
 from raycompile.inductor.graphs import graph_keys
 from raycompile.report.counters import counters
 from raycompile.system import digests
@@ -49,11 +49,9 @@ class Description(NamedTuple):
 def describe(compilation: Compilation) -> Description:
     """The graph whose key has just been made."""
     graph, parts = graph_keys.latest_parts(compilation)
-    nodes = [node for it in graph.modules() if isinstance(it, GraphModule) for node in it.graph.nodes]
-    steps = [node for node in nodes if node.op.startswith("call_")]
-    examples = (
-        node.meta.get("example_value", node.meta.get("val")) for node in nodes if node.op == "placeholder"
-    )
+    steps = list(all_steps(graph))
+    inputs = (node for node in all_nodes(graph) if node.op == "placeholder")
+    examples = (node.meta.get("example_value", node.meta.get("val")) for node in inputs)
     tensors = [it for it in examples if isinstance(it, torch.Tensor)]
     parts |= {
         "namespace": compilation.settings.namespace_or_user,

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from raycompile.errors import RaycompileError
 from raycompile.inductor.core.tasks import CompileAll, Compiled, CompileOne, Task, graph_name, one_by_one
-from raycompile.inductor.core.traits import runs_collectives
+from raycompile.inductor.core.traits import is_from_dynamo, runs_collectives
 from raycompile.inductor.graphs import registered
 from raycompile.inductor.pieces import plan, split
 from raycompile.inductor.pieces.flow import LeaveWholeError
@@ -69,7 +69,7 @@ def make_plan(
 
 
 def _check_context(graph: GraphModule, policy: Policy) -> None:
-    if (context := TracingContext.try_get()) is None or "dynamo_compile_id" not in getattr(graph, "meta", ()):
+    if (context := TracingContext.try_get()) is None or not is_from_dynamo(graph):
         raise LeaveWholeError("not_from_dynamo")
     if context.fakify_first_call:
         raise LeaveWholeError("split_for_ddp")

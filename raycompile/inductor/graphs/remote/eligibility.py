@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from raycompile.inductor.core.compilation import Compilation
-from raycompile.inductor.core.traits import runs_collectives, tunes_widely
+from raycompile.inductor.core.traits import all_nodes, all_steps, runs_collectives, tunes_widely
 from raycompile.inductor.graphs import graph_keys, registered
 from raycompile.jobs.protocol import SPARE_FROM_CORES
 from raycompile.system import machine
@@ -48,9 +48,7 @@ def trains(inputs: Sequence[object]) -> bool:
 
 
 def estimated_seconds(graph: GraphModule, inputs: Sequence[object]) -> float:
-    modules = (it for it in graph.modules() if isinstance(it, GraphModule))
-    steps = (node for module in modules for node in module.graph.nodes if node.op.startswith("call_"))
-    names = [getattr(step.target, "__name__", "") for step in steps]
+    names = [getattr(step.target, "__name__", "") for step in all_steps(graph)]
     weight = len(names) + _HEAVY_NODES * sum(any(word in name for word in _HEAVY) for name in names)
     return weight * _SECONDS_A_NODE * (_TRAINING_FACTOR if trains(inputs) else 1)
 
@@ -109,10 +107,9 @@ def check_graph(compilation: Compilation, graph: GraphModule, fake_inputs: Seque
         raise CompileHereError("graph_cannot_be_sent", "Dynamo has split it for DDP")
     if any(it.type != "cuda" or it.index != torch.cuda.current_device() for it in accelerators(graph)):
         raise CompileHereError("graph_cannot_be_sent", "it runs on a device other than the current GPU")
-    for module in (it for it in graph.modules() if isinstance(it, GraphModule)):
-        for node in module.graph.nodes:
-            name = str(node.target)
-            if name.partition(".")[0] in registered.COLLECTIVES or name.startswith("triton_kernel_wrapper"):
-                raise CompileHereError("graph_cannot_be_sent", f"only this process can trace {name}")
-            if isinstance(node.meta.get("example_value"), torch.SymFloat):
-                raise CompileHereError("graph_cannot_be_sent", "Dynamo may start over for a symbolic float")
+    for node in all_nodes(graph):
+        name = str(node.target)
+        if name.partition(".")[0] in registered.COLLECTIVES or name.startswith("triton_kernel_wrapper"):
+            raise CompileHereError("graph_cannot_be_sent", f"only this process can trace {name}")
+        if isinstance(node.meta.get("example_value"), torch.SymFloat):
+            raise CompileHereError("graph_cannot_be_sent", "Dynamo may start over for a symbolic float")
