@@ -45,10 +45,10 @@ def _stock():
 
 
 @contextlib.contextmanager
-def _running():
+def _running(**variables):
     """Ray is up before the clock starts, and has never run raycompile."""
     with LocalCluster(CORES, env=RAYS_NICENESS) as cluster:
-        yield "raycompile", {**cluster.client_env, "RAYCOMPILE_ADDRESS": cluster.address}
+        yield "raycompile", {**cluster.client_env, "RAYCOMPILE_ADDRESS": cluster.address, **variables}
 
 
 @contextlib.contextmanager
@@ -94,6 +94,8 @@ def _busy():
 SIDES = {
     "stock": _stock,
     "running": _running,
+    "pieces on": lambda: _running(RAYCOMPILE_PIECES="on"),
+    "background": lambda: _running(RAYCOMPILE_BACKGROUND="1"),
     "private": _private,
     "busy": _busy,
     "narrow": _narrow,

@@ -58,6 +58,8 @@ def _serve(name, backend, side):
     dynamo_s = sum(phases["_compile.compile_inner"]) - sum(phases["OutputGraph.call_user_compiler"])
     times = {phase: round(sum(it), 1) for phase, it in phases.items() if sum(it) > 0.5}
 
+    raycompile.wait()
+    step(compiled)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(3):
         results = _sample(step(compiled))

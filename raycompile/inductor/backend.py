@@ -84,7 +84,7 @@ backend = Backend()
 class Wrapper(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
     """One call of ``torch.compile``. It is stock Inductor's wrapper, so that torch treats it the same.
 
-    It keeps a copy of the options, is equal to any that means the same, and has ``get_compiler_config``.
+    It keeps a copy of the options, and is equal to any that means the same.
     """
 
     compiler_name = backend.__name__
@@ -106,6 +106,11 @@ class Wrapper(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
         self, graph: GraphModule, inputs: Any, *, config_patches: Mapping[str, Any] | None = None
     ) -> Any:
         return backend(graph, inputs, None, {**self.kwargs["options"], **(config_patches or {})}, self.name)
+
+    def get_compiler_config(self) -> dict[str, Any]:
+        """Stock's imports all of Inductor for this. We do that later, while the cluster is starting."""
+        with torch._inductor.config.patch(self.config):
+            return torch._inductor.config.get_config_copy()  # type: ignore[no-any-return]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Wrapper) and (self.kwargs, self.dynamic) == (other.kwargs, other.dynamic)

@@ -20,6 +20,11 @@ def all_steps(graph: GraphModule) -> Iterator[Node]:
     return (node for node in all_nodes(graph) if node.op.startswith("call_"))
 
 
+def example_sizes(sizes: Iterable[int | torch.SymInt]) -> list[int]:
+    """The values in the call that was traced. It adds no guard, and raises if one depends on data."""
+    return [int(size.node.hint if isinstance(size, torch.SymInt) else size) for size in sizes]
+
+
 def is_from_dynamo(graph: object) -> bool:
     return "dynamo_compile_id" in getattr(graph, "meta", ())
 

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # By the number of nodes so far. A graph in pieces usually has three or four distinct ones.
 _ACTORS_AT = {128: 1, 384: 4, 1024: 4}
+_ACTORS_IF_ALWAYS_CUT = 8
 
 
 def _create_node(original: Callable[..., Any], tracer: Any, *args: object, **kwargs: object) -> Any:
@@ -31,6 +32,8 @@ def _start(warmup: Warmup, count: int) -> None:
         with config.patch(warmup.options):
             eligibility.check_process(warmup.compilation)
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        if warmup.compilation.settings.pieces == "on":
+            count = _ACTORS_IF_ALWAYS_CUT
         warmup.start_workers(jobs.toolchain(gpu), count=count)
 
 

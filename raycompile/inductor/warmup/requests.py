@@ -36,7 +36,15 @@ class Warmup:
         workers = min(
             self.compilation.settings.max_workers, count or WARM_WORKERS * (2 if tunes_widely() else 1)
         )
-        self.unless_marked(lambda: client.warm(StartWorkers(toolchain, workers, header)))
+        request = StartWorkers(toolchain, workers, header)
+        if toolchain.kind == "graph" and self._cluster_is_starting():
+            client.warm(request)  # They take the longest to start, and the store's actor would come first.
+        else:
+            self.unless_marked(lambda: client.warm(request))
+
+    def _cluster_is_starting(self) -> bool:
+        """A store on the head node answers at once, if its actor is there."""
+        return self._lookup is not None and not self._lookup[0].store.is_url and not self._lookup[1].done()
 
     def unless_marked(self, prepare: Callable[[], object]) -> None:
         """``prepare`` may be called on the client's thread, so it must not wait."""

@@ -4,6 +4,7 @@ So every graph starts from the same state, leaves no memory behind, and pays for
 """
 
 import faulthandler
+import gc
 import json
 import os
 import pickle
@@ -35,6 +36,7 @@ class GraphHandler(Handler):
             TORCHINDUCTOR_CACHE_DIR=str(self._cache),
             TORCHINDUCTOR_COMPILE_THREADS="1",
         )
+        gc.disable()  # Imports leave little garbage, and looking for it takes a tenth of their time.
         stub = CudaStub(setup.scratch) if (model := os.environ.pop(GPU_MODEL_VARIABLE, "")) else None
         from raycompile.inductor.graphs.remote.device_facts import FakeCuda
 
@@ -44,6 +46,7 @@ class GraphHandler(Handler):
         self._compiler = GraphCompiler(cuda)
         if not setup.with_torch:
             self._compiler.warm_up()
+        gc.enable()
 
     def do(self, job: Job) -> tuple[Outcome, bytes]:
         start = time.monotonic()

@@ -5,12 +5,12 @@ compile a graph that no actor can or will take, or load one whose kernels are bu
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from raycompile.inductor.core import context
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.tasks import Compiled, Task, one_by_one
-from raycompile.inductor.graphs.remote import eligibility, idle_setup
+from raycompile.inductor.graphs.remote import eligibility, idle_setup, library_warmup
 from raycompile.inductor.graphs.remote.eligibility import CompileHereError
 from raycompile.inductor.graphs.remote.remote_graph import RemoteGraph, Stage
 from raycompile.report import activity
@@ -28,7 +28,7 @@ def side_by_side(tasks: Sequence[Task]) -> list[Compiled]:
         return one_by_one(tasks)
     try:
         dispatch.send()
-        return dispatch.finish()
+        return dispatch.finish(call for task in tasks for call in library_warmup.calls(task.graph))
     finally:
         dispatch.cancel()
 
@@ -60,7 +60,9 @@ class Dispatch:
         for graph in reversed(self._at(Stage.NEW)):
             graph.send(has_others=len(self._graphs) > 1)
 
-    def finish(self) -> list[Compiled]:
+    def finish(self, idle_work: Iterable[Callable[[], None]] = ()) -> list[Compiled]:
+        """``idle_work`` fills any wait for actors, and comes before taking a graph back from them."""
+        idle_work = iter(idle_work)
         while any(graph.stage is not Stage.DONE for graph in self._graphs):
             self.follow()
             sent, kernels = self._at(Stage.SENT), self._compilation.builds.pending_kernels()
@@ -69,6 +71,8 @@ class Dispatch:
                 self._at(Stage.ARRIVED) if not (sent and kernels) else ()
             ):
                 ready[0].finish()
+            elif sent and (work := next(idle_work, None)) is not None:
+                work()
             elif not (sent and idle_setup.do_next(sent[-1].estimated_s)):
                 self._await()
         return [graph.compiled for graph in self._graphs if graph.compiled is not None]

@@ -14,6 +14,7 @@ from torch._inductor.fx_passes import pad_mm
 from torch._subclasses import FakeTensorMode
 
 from raycompile.inductor.compat.hook import Hook
+from raycompile.inductor.core.traits import example_sizes
 
 _FACTORS = ("mat1", "mat2")
 
@@ -33,16 +34,12 @@ class Matmul(NamedTuple):
 def describe(match: Any, mat1: torch.Tensor, mat2: torch.Tensor, operator: Any, bias: Any = None) -> str:
     """It takes the arguments of Inductor's ``should_pad_bench_key``."""
     tensors = [
-        (_examples(it.shape), _examples(it.stride()), str(it.dtype).removeprefix("torch."))
+        (example_sizes(it.shape), example_sizes(it.stride()), str(it.dtype).removeprefix("torch."))
         for it in (mat1, mat2, bias)
         if it is not None
     ]
     is_free = {name: pad_mm.should_exclude_padding_time(match, name) for name in _FACTORS}
     return json.dumps(Matmul(operator.__name__, tensors, is_free))
-
-
-def _examples(sizes: Any) -> list[int]:
-    return [int(size.node.hint if isinstance(size, torch.SymInt) else size) for size in sizes]
 
 
 def guess(described: str) -> bool:
