@@ -1,6 +1,7 @@
 """Graphs that an actor without a GPU has compiled."""
 
 import contextlib
+import difflib
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ pytestmark = pytest.mark.usefixtures("on_cluster", "every_graph_is_sent")
     ("family", "mode"), [("gpt2", None), ("llama", "reduce-overhead"), ("bert", None), ("resnet", None)]
 )
 def test_the_code_is_stocks(empty_caches, monkeypatch, cluster, family, mode):
+    # For matmuls this small, noise would decide whether padding is faster.
+    monkeypatch.setattr("torch._inductor.fx_passes.pad_mm.get_do_bench", lambda: lambda _: 1.0)
     make, make_inputs = FAMILIES[family]
     with torch.device("cuda"):
         model = make().eval().bfloat16()
@@ -40,7 +43,10 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, cluster, family, mode):
     assert_all_built_by_actors()
     assert raycompile.stats().graphs_ahead == 1
     assert_close(gradients, expected, atol=2e-2, rtol=2e-2)
-    assert ours == stocks
+    if ours != stocks:
+        pytest.fail(
+            "\n".join(difflib.unified_diff(*("".join(it).splitlines() for it in (stocks, ours)), n=0))
+        )
 
     maps = [Path(f"/proc/{it.pid}/maps").read_text() for it in cluster.processes("raycompile.workers")]
     assert {"/dev/nvidia" in it for it in maps if "cuda_stub" in it} == {False}

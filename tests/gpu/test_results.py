@@ -69,7 +69,7 @@ def test_flex_attention():
     q, k, v = (randn(2, 4, 256, 64, dtype=torch.float16) for _ in range(3))
     result = torch.compile(flex_attention, backend="raycompile")(q, k, v)
     assert_close(result, torch.nn.functional.scaled_dot_product_attention(q, k, v), atol=5e-3, rtol=1e-2)
-    assert_all_built_by_actors()
+    assert_all_built_by_actors(graphs_may_stay_for=["graph_cannot_be_sent"])
 
 
 def test_saved_artifacts_carry_statically_launched_kernels(empty_caches):

@@ -98,7 +98,8 @@ def test_flex_attention_is_tuned_here_and_counted():
     result = torch.compile(flex_attention, backend="raycompile", options={"max_autotune": True})(q, k, v)
     assert_close(result, torch.nn.functional.scaled_dot_product_attention(q, k, v), atol=5e-3, rtol=1e-2)
     stats = raycompile.stats()
-    assert (stats.fallback_reasons, stats.compiled_local) == ({"needs_real_inputs": 1}, 0)
+    assert stats.fallback_reasons == {"graph_needs_timings": 1, "needs_real_inputs": 1}
+    assert stats.compiled_local == 0
     assert stats.benchmarked_local > 1
 
 

@@ -3,12 +3,12 @@ import re
 import raycompile
 
 
-def assert_all_built_by_actors(at_least=1):
+def assert_all_built_by_actors(at_least=1, graphs_may_stay_for=()):
     """A graph that times kernels is compiled in the driver, which leaves its kernels to the actors."""
     stats = raycompile.stats()
     assert stats.compiled_remote >= at_least, stats
     assert stats.compiled_local == 0, stats
-    assert stats.fallback_reasons.keys() <= {"graph_needs_timings"}, stats
+    assert stats.fallback_reasons.keys() <= {"graph_needs_timings", *graphs_may_stay_for}, stats
 
 
 def comparable(code):

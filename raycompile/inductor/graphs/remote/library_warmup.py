@@ -115,4 +115,5 @@ def _backward(result: torch.Tensor) -> None:
     with contextlib.suppress(Exception):
         if result.is_cuda:  # A new thread is on the first GPU, where it must make no context.
             torch.cuda.set_device(result.device)
-        result.backward(torch.zeros_like(result))
+        # cuBLAS warns if it is the first to use the GPU on autograd's thread.
+        result.neg().backward(torch.zeros_like(result))
