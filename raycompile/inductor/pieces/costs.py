@@ -25,7 +25,7 @@ _CPU = _Device(2e12, 200e9)
 
 # Times are those of a forward pass. Training takes about three times as long in each of them.
 # The host's time to call one more piece, and to run the code for one step of the graph.
-_CALL_S = 65e-6
+_CALL_S = 110e-6
 _STEP_S = 12e-6
 _CUDA_GRAPH_GAP_S = 5e-6
 

@@ -132,10 +132,9 @@ class _Planner:
                     parts = 1 + min(int(len(layers) / needed), len(layers) - 1)
                     yield from (layers[len(layers) * it // parts].start for it in range(1, parts))
             else:
-                # The layers that are left over go singly, so that two pieces serve a model of any depth.
-                grouped = len(layers) - len(layers) % count
-                yield from (layer.start for layer in layers[:grouped:count] + layers[grouped:])
-                yield layers[-1].end
+                # The layers that are left over cannot pay for a cut, so they stay with the steps after them.
+                yield layers[0].start
+                yield from (layer.end for layer in layers[count - 1 :: count])
 
     def _layers_per_piece(self, layer: Segment, needed: float) -> int:
         count = 1 << math.ceil(math.log2(needed))

@@ -123,4 +123,4 @@ def test_models_of_any_depth_have_the_same_pieces():
 @pytest.mark.slow
 def test_quick_layers_go_several_to_a_piece(monkeypatch):
     monkeypatch.setattr(costs, "_CPU", costs._GPU)
-    assert llama_plan(13, 2048, 64).pieces == [0, 1, 1, 1, 2, 3]
+    assert llama_plan(19, 2048, 64).pieces == [0, 1, 1, 2]
