@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from raycompile.errors import RaycompileError
 from raycompile.inductor.core.tasks import CompileAll, Compiled, CompileOne, Task, graph_name, one_by_one
-from raycompile.inductor.core.traits import is_from_dynamo, runs_collectives, tunes_widely, uses_gpu
+from raycompile.inductor.core.traits import is_from_dynamo, runs_collectives
 from raycompile.inductor.graphs import registered
 from raycompile.inductor.pieces import plan, split
 from raycompile.inductor.pieces.flow import LeaveWholeError
@@ -55,9 +55,7 @@ def make_plan(
     graph: GraphModule, inputs: Sequence[object], settings: Settings, ddp_bucket_bytes: int = 0
 ) -> Plan:
     """Raises LeaveWholeError, and nothing else."""
-    # A GPU's host has cores to spare. A graph that is tuned widely is compiled in this process.
-    is_side_by_side = uses_gpu(inputs) and not tunes_widely()
-    policy = Policy(settings.pieces == "on", config.triton.cudagraphs, ddp_bucket_bytes, is_side_by_side)
+    policy = Policy(settings.pieces == "on", config.triton.cudagraphs, ddp_bucket_bytes)
     if settings.pieces == "off":
         raise LeaveWholeError("pieces_is_off")
     try:

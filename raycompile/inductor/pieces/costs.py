@@ -57,10 +57,10 @@ def has_convolution(steps: Sequence[Node]) -> bool:
     return any(name.startswith("conv") and name.endswith(("2d", "3d", "olution")) for name in names)
 
 
-def layers_per_cut(flow: Flow, layer: Segment, uses_cuda_graphs: bool) -> float:
-    """How many such layers it takes to pay for one cut. It does not depend on the model's depth."""
+def layers_per_piece(flow: Flow, layer: Segment, uses_cuda_graphs: bool) -> int:
+    """A power of two, which does not depend on the model's depth."""
     needed = max(_layers_needed(flow, layer, uses_cuda_graphs, size) for size in _SYMBOLIC_SIZES)
-    return min(max(needed, 1), 2**20)
+    return 1 << math.ceil(math.log2(min(max(needed, 1), 2**20)))
 
 
 def _layers_needed(flow: Flow, layer: Segment, uses_cuda_graphs: bool, symbolic_size: int) -> float:

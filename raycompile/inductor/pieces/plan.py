@@ -1,7 +1,6 @@
 """Chooses the cuts. They depend on the graph and the settings alone, so every rank and run gets the same."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,9 +33,6 @@ class Policy:
     ddp_bucket_bytes: int = 0
     """Under DDP, gradients are to leave in buckets of about this size while the backward pass goes on."""
 
-    is_side_by_side: bool = False
-    """Whether actors are expected to compile the pieces at once, so that cuts save time without reuse."""
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -63,7 +59,6 @@ class _Planner:
         self._is_legal = safety.legal_cuts(flow, self._modes)
         self._keys = Keys(flow)
         self._why_whole = "no_repeats"
-        self._spreads = policy.is_side_by_side and flow.may_train  # Inference compiles too soon to gain.
 
         changes = [0] * (len(flow.steps) + 2)
         for step in flow.steps:
@@ -85,7 +80,7 @@ class _Planner:
         if len(segments) < 2:
             raise LeaveWholeError("no_safe_cut" if self._policy.cuts_always else self._why_whole)
         distinct = dict(zip(pieces, segments, strict=True)).values()
-        saved = costs.size_of(self._flow.steps) - (max if self._spreads else sum)(map(self._size, distinct))
+        saved = costs.size_of(self._flow.steps) - sum(map(self._size, distinct))
         if not self._policy.cuts_always and saved < FEWEST_STEPS_SAVED:
             raise LeaveWholeError("too_few_repeats")
         return Plan(self._flow, segments, pieces)
@@ -124,20 +119,15 @@ class _Planner:
                 continue
             if costs.has_convolution(self._flow.steps[layers[0].start : layers[0].end]):
                 self._why_whole = "convolutions"
-                continue
-            needed = costs.layers_per_cut(self._flow, layers[0], self._policy.uses_cuda_graphs)
-            if len(layers) < 2 * (count := self._layers_per_piece(layers[0], needed)):
+            elif len(layers) < 2 * (count := self._layers_per_piece(layers[0])):
                 self._why_whole = "step_would_slow"
-                if self._spreads:  # No piece can be used twice, but the layers may pay for a few cuts.
-                    parts = 1 + min(int(len(layers) / needed), len(layers) - 1)
-                    yield from (layers[len(layers) * it // parts].start for it in range(1, parts))
             else:
                 # The layers that are left over cannot pay for a cut, so they stay with the steps after them.
                 yield layers[0].start
                 yield from (layer.end for layer in layers[count - 1 :: count])
 
-    def _layers_per_piece(self, layer: Segment, needed: float) -> int:
-        count = 1 << math.ceil(math.log2(needed))
+    def _layers_per_piece(self, layer: Segment) -> int:
+        count = costs.layers_per_piece(self._flow, layer, self._policy.uses_cuda_graphs)
         if self._policy.ddp_bucket_bytes:  # Dynamo would cut at each bucket, so such cuts cost nothing more.
             weights = costs.bytes_of([value_of(node) for node in layer.inputs if split.is_static(node)])
             count = min(count, max(1, self._policy.ddp_bucket_bytes // max(weights, 1)))

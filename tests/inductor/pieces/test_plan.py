@@ -6,7 +6,7 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raycompile.inductor.pieces import compiler, costs, repeats, split
+from raycompile.inductor.pieces import costs, repeats, split
 from tests.support.pieces import Stack, plan_for, residual
 
 
@@ -66,31 +66,6 @@ def test_on_cuts_a_graph_without_repeats_and_auto_does_not():
 )
 def test_auto_leaves_whole_what_cuts_would_slow(layer, reason):
     assert plan_for(Stack(layer, depth=100), torch.randn(1, 8, 8, 8), pieces="auto") == reason
-
-
-@pytest.mark.parametrize(
-    ("is_on_gpu", "trains", "options", "cuts"),
-    [
-        (True, True, {}, 2),
-        (False, True, {}, 0),
-        (True, False, {}, 0),
-        (True, True, {"max_autotune": True}, 0),
-    ],
-)
-def test_layers_too_small_to_reuse_are_spread_over_actors(monkeypatch, is_on_gpu, trains, options, cuts):
-    def layer(stack, index, x):
-        for power in range(20):
-            x = x.sin() * power
-        return x @ stack.weights[index]
-
-    monkeypatch.setattr(compiler, "uses_gpu", lambda _: is_on_gpu)
-    monkeypatch.setattr(costs, "layers_per_cut", lambda *_: 5.2)
-    with torch.set_grad_enabled(trains):
-        plan = plan_for(Stack(layer, depth=12), torch.randn(4, 8), pieces="auto", options=options)
-    if cuts:
-        assert [(it.end - it.start) // 41 for it in plan.segments] == [4, 4, 4]
-    else:
-        assert plan == "step_would_slow"
 
 
 def test_auto_leaves_small_graphs_and_users_passes_alone():
