@@ -20,8 +20,7 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, every_graph_is_sent, fami
     make, make_inputs = FAMILIES[family]
     model, inputs = make().train(trains), make_inputs()
 
-    monkeypatch.setattr(torch._dynamo.config, "specialize_float", True)  # Or the graph would stay here.
-
+    @torch._dynamo.config.patch(specialize_float=True)  # Or the graph would stay here.
     def code(backend):
         empty_caches()
         modules = []
