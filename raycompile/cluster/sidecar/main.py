@@ -270,9 +270,6 @@ class Sidecar:
         try:
             timeout_s = _FETCH_S[is_last_try or submit.job.is_graph]
             files = ray.get(finished.archive, timeout=timeout_s)[finished.position]
-            archive.install(files, submit.destination)
-            if submit.store is not None and (finished.is_late or not finished.joined):
-                self._store.put(submit.store, submit.job.name_in(submit.store), files)
         except RayError as error:
             if not is_last_try:
                 self._refetched.add(submit.ticket)
@@ -281,10 +278,14 @@ class Sidecar:
                 return
             detail = f"Its result did not arrive, in two tries ({type(error).__name__})."
             outcome = Outcome(Verdict.LOST, outcome.host, detail=detail)
-        except (OSError, archive.ArchiveError) as error:
-            outcome = Outcome(
-                Verdict.UNABLE, socket.gethostname(), detail=f"Cannot install the result: {error}"
-            )
+        else:  # An OSError from Ray means that this process's node has died, so it ends the process.
+            try:
+                archive.install(files, submit.destination)
+                if submit.store is not None and (finished.is_late or not finished.joined):
+                    self._store.put(submit.store, submit.job.name_in(submit.store), files)
+            except (OSError, archive.ArchiveError) as error:
+                detail = f"Cannot install the result: {error}"
+                outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=detail)
         self._submits.pop(finished.ticket, None)
         self._notify([replace(finished, outcome=outcome, archive=None)])
 

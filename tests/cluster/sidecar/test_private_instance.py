@@ -104,15 +104,20 @@ def test_it_contacts_nothing_outside(tiny_jobs, plain_env):
         "-f",
         "--seccomp-bpf",
         "-e",
-        "trace=connect,sendto,bind",
+        "trace=connect,sendto,bind,listen",
         "-o",
         tiny_jobs.folder / "trace",
     ]
     script = tiny_jobs.script("assert answer(tiny_jobs.submit(1)) == 1")
     subprocess.run([*OWN_NETWORK, *trace, *script], env=plain_env, check=True, timeout=120)
-    calls = re.findall(
-        r'htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.+?)"', (tiny_jobs.folder / "trace").read_text()
+    lines = (tiny_jobs.folder / "trace").read_text()
+    # Ray 2.52 finds a free port by binding it on every address, in a thread that never listens.
+    listeners = set(re.findall(r"(?m)^(\d+) +listen\(", lines))
+    assert listeners
+    lines = re.sub(
+        r'(?m)^(\d+) +bind\(.*"0\.0\.0\.0".*', lambda call: call[0] if call[1] in listeners else "", lines
     )
+    calls = re.findall(r'htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.+?)"', lines)
     assert len(calls) > 10
     assert {host for _, host in calls} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert "53" not in {port for port, _ in calls}

@@ -28,7 +28,8 @@ sys.addaudithook(stop_uploads)
 def upload_working_folder(runtime_env):
     return {{**(runtime_env or {{}}), "working_dir": "."}}
 """
-UPLOAD = "from ray._private.runtime_env import packaging; packaging.get_uri_for_directory('.', False)"
+# The second argument is the excludes in Ray 2.52, and later whether to read .gitignore.
+UPLOAD = "from ray._private.runtime_env import packaging; packaging.get_uri_for_directory('.', [])"
 
 
 def find_uv():

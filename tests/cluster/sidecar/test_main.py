@@ -1,0 +1,21 @@
+from types import SimpleNamespace
+
+import pytest
+
+from raycompile.cluster.sidecar.main import Sidecar
+from raycompile.jobs.job import Outcome, Verdict
+from raycompile.jobs.protocol import Finished
+
+
+def test_a_dead_node_under_the_sidecar_is_not_the_jobs_failure(monkeypatch):
+    """Ray 2.52 raises this. The sidecar must end, so that the client sends the job again through another."""
+
+    def get(*_, **__):
+        raise OSError("Broken pipe")
+
+    monkeypatch.setattr("ray.get", get)
+    sidecar = Sidecar(SimpleNamespace(send=(sent := []).append))
+    sidecar._submits[1] = SimpleNamespace(ticket=1, job=SimpleNamespace(is_graph=False))
+    with pytest.raises(OSError, match="Broken pipe"):
+        sidecar._install(Finished(1, Outcome(Verdict.BUILT, "node"), archive=object()))
+    assert sent == []
