@@ -61,9 +61,11 @@ def test_real_models_match_eager(family):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_matches_eager(model.cuda(), compiled(), *steps, **CLOSE)
     assert counts()[1] >= 1
-    assert raycompile.stats().graphs_remote >= 2
-    # AOTAutograd saves no entry for a piece that needs gradients and has no backward graph, as one of gpt2's.
-    assert_all_built_by_actors(graphs_may_stay_for=["graph_cannot_be_sent"])
+    if family == "gpt2":  # On an actor, AOTAutograd saves no entry for the piece that makes its mask.
+        assert raycompile.stats().graphs_remote >= 2
+        assert_all_built_by_actors(graphs_may_stay_for=["graph_cannot_be_sent"])
+    else:
+        assert_all_built_by_actors()
 
 
 def test_flex_attention():

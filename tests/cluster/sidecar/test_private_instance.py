@@ -1,6 +1,7 @@
 """The instance that starts when there is no cluster."""
 
 import contextlib
+import importlib.metadata
 import ipaddress
 import os
 import re
@@ -111,12 +112,12 @@ def test_it_contacts_nothing_outside(tiny_jobs, plain_env):
     script = tiny_jobs.script("assert answer(tiny_jobs.submit(1)) == 1")
     subprocess.run([*OWN_NETWORK, *trace, *script], env=plain_env, check=True, timeout=120)
     lines = (tiny_jobs.folder / "trace").read_text()
-    # Ray 2.52 finds a free port by binding it on every address, in a thread that never listens.
-    listeners = set(re.findall(r"(?m)^(\d+) +listen\(", lines))
-    assert listeners
-    lines = re.sub(
-        r'(?m)^(\d+) +bind\(.*"0\.0\.0\.0".*', lambda call: call[0] if call[1] in listeners else "", lines
-    )
+    if importlib.metadata.version("ray").startswith("2.52."):
+        # It finds a free port by binding it on every address, in a thread that never listens.
+        listeners = set(re.findall(r"(?m)^(\d+) +listen\(", lines))
+        assert listeners
+        on_every_address = r'(?m)^(\d+) +bind\(.*"0\.0\.0\.0".*'
+        lines = re.sub(on_every_address, lambda call: call[0] if call[1] in listeners else "", lines)
     calls = re.findall(r'htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.+?)"', lines)
     assert len(calls) > 10
     assert {host for _, host in calls} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
