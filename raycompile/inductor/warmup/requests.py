@@ -15,7 +15,7 @@ _MARK_WAIT_S = 2.0
 
 
 class Warmup:
-    """The store has a *mark* for each frame that was compiled. A frame with a mark starts no worker early."""
+    """The store has a *mark* for each frame that was compiled. Once it is found, no worker starts early."""
 
     def __init__(
         self, compilation: Compilation, frame_key: str | None = None, options: dict[str, object] | None = None
@@ -38,7 +38,8 @@ class Warmup:
         )
         request = StartWorkers(toolchain, workers, header)
         if toolchain.kind == "graph" and self._cluster_is_starting():
-            client.warm(request)  # They take the longest to start, and the store's actor would come first.
+            # Graph actors take the longest to start, so they do not wait to hear whether they are needed.
+            client.warm(request)
         else:
             self.unless_marked(lambda: client.warm(request))
 
