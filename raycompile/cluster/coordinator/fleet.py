@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +28,7 @@ _PROGRESS_S = 0.1
 _MOST_PROGRESS_CALLS_A_SECOND = 100
 _IDLE_WHEN_OTHERS_WAIT_S = 1.0
 _YIELD_S = 5.0  # For this long after giving CPUs back, no actor is started ahead of its job.
+_STALE_DEMAND_S = 3.0  # Ray may go on reporting a pending actor for a moment after we have ended it.
 _WASTED_S = 5.0
 _PING_AFTER_S = 3.0
 _MOST_PINGS_A_SECOND = 100
@@ -94,6 +95,7 @@ class Fleet:
         self._running_graphs = 0
         self._has_builders = False
         self._yielded_at = -math.inf
+        self._withdrawn_at: deque[float] = deque()
         self._cpus: dict[str, int] = {}
         self._memory: dict[str, float] = {}
         self._hosts: dict[str, str] = {}
@@ -199,11 +201,17 @@ class Fleet:
         if not self._idle_on_cpus() or (usage := await asyncio.to_thread(demand.usage)) is None:
             return
         idle = self._idle_on_cpus()
-        pending = sum(it.node is None and not it.placed_on for it in self._workers.values())
-        wanted = demand.nodes_wanted(usage, Counter(it.node or "" for it in idle), pending)
+        wanted = demand.nodes_wanted(usage, Counter(it.node or "" for it in idle), self._own_demand())
         for worker in (it for it in idle if it.node in wanted):
             self._yielded_at = self._clock.now()
             self._remove(worker, "others want its CPU")
+
+    def _own_demand(self) -> int:
+        """How many of the requests for a CPU that Ray reports may be ours."""
+        while self._withdrawn_at and self._clock.now() - self._withdrawn_at[0] > _STALE_DEMAND_S:
+            self._withdrawn_at.popleft()
+        pending = sum(it.node is None and not it.placed_on for it in self._workers.values())
+        return pending + len(self._withdrawn_at)
 
     def _idle_on_cpus(self) -> list[_Worker]:
         since = self._clock.now() - _IDLE_WHEN_OTHERS_WAIT_S
@@ -335,3 +343,5 @@ class Fleet:
             self._queue.remove_worker(worker.id, Outcome(verdict, host, detail=why))
             self.dispatch()
             self._on_change()
+        elif not worker.placed_on:
+            self._withdrawn_at.append(self._clock.now())

@@ -1,13 +1,17 @@
 """Sharing a cluster with other work."""
 
+import asyncio
 import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import raycompile
+from raycompile.cluster.coordinator import demand, fleet
+from raycompile.cluster.scheduling.queue import Queue
 from tests.support.cluster import eventually, is_alive
 from tests.support.tiny_jobs import answer
 
@@ -41,17 +45,43 @@ def test_an_idle_actor_stays_until_someone_waits_for_its_cpu(tiny_jobs, new_clus
     assert answer(tiny_jobs.submit(999)) == 999
 
 
+def test_our_own_withdrawn_demand_ends_no_actor(monkeypatch):
+    """Ray's report of what waits for a CPU lags behind the end of a pending actor."""
+    waiting = SimpleNamespace(num_ready_requests_queued=1, backlog_size=0, shape={"CPU": 1})
+    usage = SimpleNamespace(
+        batch=[SimpleNamespace(node_id=b"\1", resources_available={})],
+        resource_load_by_shape=SimpleNamespace(resource_demands=[waiting]),
+        placement_group_load=SimpleNamespace(placement_group_data=[]),
+    )
+    monkeypatch.setattr(demand, "usage", lambda: usage)
+    monkeypatch.setattr(fleet.ray, "kill", lambda actor: None)
+
+    async def withdraw_and_wait():
+        actors = fleet.Fleet(queue := Queue(print), clock := SimpleNamespace(now=lambda: 100.0), lambda: None)
+        idle, pending = (fleet._Worker(it, "", None, None, frozenset(), 0, 0) for it in range(2))
+        idle.node, actors._workers = "01", {0: idle, 1: pending}
+        queue.add_worker(idle.id, idle.pool, idle.node)
+        actors._remove(pending, "it was idle")
+        await actors.yield_cpus()
+        assert len(actors) == 1
+        clock.now = lambda: 110.0  # By now, it is someone else who waits.
+        await actors.yield_cpus()
+        assert len(actors) == 0
+
+    asyncio.run(withdraw_and_wait())
+
+
 @pytest.mark.slow
 def test_only_marked_nodes_build(tiny_jobs, new_cluster):
     """The head's mark counts while no marked node has a CPU."""
     cluster = new_cluster(0, '--resources={"raycompile_builder": 1}')
     tiny_jobs.address, plain = cluster.address, cluster.add_node(2)
     build = tiny_jobs.submit(1)
-    demand = f"""import ray; ray.init({cluster.address!r})
+    script = f"""import ray; ray.init({cluster.address!r})
 from raycompile.cluster.coordinator import demand
 print([dict(it.shape) for it in demand.usage().resource_load_by_shape.resource_demands])"""
     eventually(
-        lambda: "raycompile_builder" in subprocess.check_output([sys.executable, "-c", demand], text=True)
+        lambda: "raycompile_builder" in subprocess.check_output([sys.executable, "-c", script], text=True)
     )
     marked = cluster.add_node(1, resources={"raycompile_builder": 1})
     assert [answer(it) for it in (build, tiny_jobs.submit(2), tiny_jobs.submit(3))] == [1, 2, 3]
