@@ -1,15 +1,12 @@
 """Runs AOTAutograd and Inductor for a graph actor. It builds, loads and times nothing.
 
-It sends each kernel as codegen emits it, and each cache entry as torch saves it. Once the forward graph is
-lowered its outputs' strides are known, and a fork goes ahead to the backward graph. That fork's code is used
-only through Inductor's cache, so only if it is for the very graph that AOTAutograd comes to.
+It sends each kernel as codegen emits it, and each cache entry as torch saves it.
 """
 
 import contextlib
 import functools
 import gc
 import os
-import signal
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -32,6 +29,7 @@ from raycompile.inductor.graphs.remote.eligibility import NEEDS_NO_CODE, Compile
 from raycompile.inductor.graphs.remote.jobs import Kernel
 from raycompile.inductor.graphs.remote.snapshot import Reader, Snapshot
 from raycompile.inductor.worker import cpu_constants
+from raycompile.inductor.worker.backward_fork import BackwardFork
 from raycompile.jobs.job import GraphBuild, Job, Verdict
 from raycompile.settings import Settings
 
@@ -39,10 +37,6 @@ Send = Callable[[tuple[str, object]], None]
 
 _OWN_CACHES = {"fx_graph_remote_cache": False, "compile_threads": 1}
 _ALL_AT_ONCE = {"force_non_lazy_backward_lowering": True, "enable_remote_autograd_cache": False}
-
-
-class _Lowered(BaseException):
-    """Ends the forward graph's compile in the backward graph's fork, with the strides of its outputs."""
 
 
 class GraphCompiler:
@@ -54,10 +48,9 @@ class GraphCompiler:
         self._snapshot: Snapshot | None = None
         self._has_traced = self._has_code = self._has_entry = False
         self._paddings: dict[str, bool] = {}
-        self._send: Send = lambda _: None
+        self._send_from_main: Send = lambda _: None
         self._send_from_fork: Send | None = None
-        self._fork: int | None = None
-        """The process id of the backward graph's fork. It is 0 within that fork."""
+        self._fork = BackwardFork()
 
         torch.hub.tqdm.monitor_interval = 0  # Its thread could hold a lock at the moment of a fork.
         for hook in (*registered.HOOKS, *cpu_constants.HOOKS, *self._hooks()):
@@ -84,7 +77,8 @@ class GraphCompiler:
     def compile(self, job: Job, send: Send, send_from_fork: Send | None) -> None:
         """The last message is the ending. Without ``send_from_fork``, all happens in this process."""
         assert isinstance(job.build, GraphBuild)
-        self._job_key, self._send, self._send_from_fork = job.key, send, send_from_fork
+        self._job_key, self._send_from_main, self._send_from_fork = job.key, send, send_from_fork
+        self._fork = BackwardFork()
         self._has_code = self._has_entry = False
         self._paddings = dict(job.build.paddings)
         ending = Verdict.BUILT, "", ""
@@ -101,9 +95,8 @@ class GraphCompiler:
             ending = Verdict.REJECTED, traceback.format_exc(), "graph_failed_on_actor"
         if device_facts.refused or "CUDA error" in ending[1]:
             ending = Verdict.REJECTED, f"It needs {device_facts.refused}. {ending[1]}", "graph_needs_gpu"
-        if self._fork:
-            os.kill(self._fork, signal.SIGKILL)
-        if self._fork != 0:
+        self._fork.kill()
+        if not self._fork.is_this_process:
             send(("end", ending))
 
     def _compile(self, reader: Reader) -> None:
@@ -145,39 +138,43 @@ class GraphCompiler:
     def _inductors_key(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The job's key stands for all that raycompile adds to torch's."""
         key, details = donated_buffers.with_donated(original, *args, **kwargs)
+        if self._kind == "backward":  # The look-up comes next.
+            self._fork.join()
         return key + self._job_key[:24], details
 
     # The backward graph's fork.
 
-    def _compile_forward(self, original: Callable[..., Any], *args: object, **kwargs: Any) -> Any:
+    def _compile_forward(self, original: Callable[..., Any], graph: Any, *args: object, **kwargs: Any) -> Any:
         self._kind = "inference" if kwargs.get("is_inference") else "forward"
-        try:
-            return original(*args, **kwargs)
-        except _Lowered as lowered:
-            TracingContext.get().output_strides.extend(lowered.args)
-            return functools.partial(lambda _: None)
+        compile_it = functools.partial(original, graph, *args, **kwargs)
+        return self._fork.compile_forward(graph, compile_it) if self._may_fork else compile_it()
 
     def _generate(self, original: Callable[..., Any], lowering: Any) -> Any:
         self._has_code = True
-        if self._kind == "forward" and self._fork is None and self._send_from_fork is not None:
-            self._fork = os.fork()
-            if self._fork == 0:
-                self._send = self._send_from_fork
-                raise _Lowered(*map(_plain_strides, lowering.graph_outputs))
+        if self._may_fork:
+            self._fork.before_forward_codegen(lowering.graph_outputs)
+        elif self._fork.is_this_process:
+            self._fork.before_backward_codegen()
         return original(lowering)
 
     def _compile_backward(self, original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         self._kind = "backward"
-        if self._fork:
-            os.waitpid(self._fork, 0)
-            self._fork = None
         compiled = original(*args, **kwargs)
-        if self._fork == 0:
+        if self._fork.is_this_process:
             os._exit(0)
         self._send(("backward", None))
         return compiled
 
+    @property
+    def _may_fork(self) -> bool:
+        return self._kind == "forward" and self._send_from_fork is not None
+
     # What is sent.
+
+    def _send(self, message: tuple[str, object]) -> None:
+        send = self._send_from_fork if self._fork.is_this_process else self._send_from_main
+        assert send is not None
+        send(message)
 
     def _define_kernel(
         self, original: Callable[..., Any], wrapper: Any, name: str, body: str, *args: Any, **kwargs: Any
@@ -234,14 +231,6 @@ class GraphCompiler:
             inductor + "fx_passes.pad_mm:should_pad_bench_key": lambda _, *args: padding.describe(*args),
         }
         return [Hook(target, (), wrapper) for target, wrapper in by_target.items()]
-
-
-def _plain_strides(output: Any) -> tuple[int, ...] | None:
-    """None tells AOTAutograd that the strides are those that it traced."""
-    try:
-        return tuple(map(int, output.get_layout().stride))
-    except (AttributeError, NotImplementedError, TypeError):  # No tensor, or symbolic.
-        return None
 
 
 def _load_module(_original: Any, _cls: Any, key: str, path: str, *args: object, **kwargs: object) -> Any:

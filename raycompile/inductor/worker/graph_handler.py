@@ -35,6 +35,7 @@ class GraphHandler(Handler):
             CUDA_VISIBLE_DEVICES="",
             TORCHINDUCTOR_CACHE_DIR=str(self._cache),
             TORCHINDUCTOR_COMPILE_THREADS="1",
+            SYMPY_CACHE_SIZE="50000",  # A large graph's index expressions overflow the usual 1,000.
         )
         gc.disable()  # Imports leave little garbage, and looking for it takes a tenth of their time.
         stub = CudaStub(setup.scratch) if (model := os.environ.pop(GPU_MODEL_VARIABLE, "")) else None

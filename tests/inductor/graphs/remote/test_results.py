@@ -109,17 +109,6 @@ def test_this_process_state_applies(empty_caches, monkeypatch, state):
 
 
 @pytest.mark.slow
-def test_the_backward_graph_expects_the_strides_that_lowering_chose():
-    frozen, x = torch.nn.Conv2d(16, 64, 3).requires_grad_(False), torch.randn(2, 16, 8, 8)
-    scale = torch.ones(6, requires_grad=True)
-    loss = ours(lambda x: (frozen(x) * scale).sum(), options={"force_layout_optimization": True})(x)
-    assert loss.grad_fn.saved_tensors[-1].is_contiguous(memory_format=torch.channels_last)
-    loss.backward()
-    assert_close(scale.grad, frozen(x).sum((0, 1, 2)), atol=1e-3, rtol=1e-3)
-    assert raycompile.stats().graphs_ahead == 1
-
-
-@pytest.mark.slow
 def test_a_graph_that_overwrites_saved_tensors_can_be_retained():
     x = torch.randn(8, 8, requires_grad=True)
     expected = torch.autograd.grad(kernels.saves_a_product(x).sum(), x)

@@ -1,0 +1,102 @@
+"""Compiles a backward graph in a fork, beside its forward graph.
+
+The backward graph is compiled for the strides that the forward graph saves, which only lowering decides. A
+first fork starts at once on the strides that were traced. If lowering chooses others, a second replaces it.
+A fork's code is used only through Inductor's cache, so only for the very graph that AOTAutograd comes to.
+"""
+
+import functools
+import os
+import signal
+from collections.abc import Callable
+from multiprocessing import Pipe
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+Strides = tuple[int, ...] | None
+"""None tells AOTAutograd that the strides are those that it traced."""
+
+
+class _SkipForward(BaseException):
+    """Ends the forward graph's compile in the fork, with the strides of its outputs."""
+
+
+class BackwardFork:
+    """For one job. The fork gets a copy, and the same methods are called in both processes."""
+
+    def __init__(self) -> None:
+        self._pid: int | None = None
+        """It is 0 within the fork."""
+
+        self._guess: list[Strides] | None = None
+        """The strides that the fork has assumed, until lowering has had its say."""
+
+        self._confirmed, self._confirm = Pipe(duplex=False)
+
+    @property
+    def is_this_process(self) -> bool:
+        return self._pid == 0
+
+    def compile_forward(self, graph: GraphModule, compile_it: Callable[[], Any]) -> Any:
+        try:
+            if (guess := _traced_strides(graph)) is not None:
+                self._guess = guess
+                self._start(guess)
+            return compile_it()
+        except _SkipForward as skipped:
+            TracingContext.get().output_strides.extend(skipped.args)
+            return functools.partial(lambda _: None)
+
+    def before_forward_codegen(self, outputs: list[Any]) -> None:
+        strides = list(map(_lowered_strides, outputs))
+        guess, self._guess = self._guess, None
+        saved = TracingContext.get().fw_metadata.tensors_saved_for_backwards_slice
+        if guess and all(a in (None, b) for a, b in zip(strides[saved], guess[saved], strict=True)):
+            self._confirm.send(None)
+        else:
+            self.kill()
+            self._start(strides)
+
+    def before_backward_codegen(self) -> None:
+        """So a fork that guessed wrong has reported no kernel."""
+        if self._guess is not None:
+            self._confirm.close()
+            self._confirmed.recv()
+            self._guess = None
+
+    def join(self) -> None:
+        if self._guess is not None and self._pid:  # The forward graph needed no code.
+            self._confirm.send(None)
+        if self._pid:
+            os.waitpid(self._pid, 0)
+            self._pid = None
+
+    def kill(self) -> None:
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+            self.join()
+
+    def _start(self, strides: list[Strides]) -> None:
+        self._pid = os.fork()
+        if self.is_this_process:
+            raise _SkipForward(*strides)
+
+
+def _traced_strides(graph: GraphModule) -> list[Strides] | None:
+    """None if sizes are symbolic, since lowering may add guards that the backward graph depends on."""
+    if any(isinstance(it.meta.get("val"), torch.SymInt) for it in graph.graph.find_nodes(op="placeholder")):
+        return None
+    values = [
+        it.meta.get("val") if isinstance(it, Node) else None for it in graph.graph.output_node().args[0]
+    ]
+    return [it.stride() if isinstance(it, torch.Tensor) else None for it in values]
+
+
+def _lowered_strides(output: Any) -> Strides:
+    try:
+        return tuple(map(int, output.get_layout().stride))
+    except (AttributeError, NotImplementedError, TypeError):  # No tensor, or symbolic.
+        return None

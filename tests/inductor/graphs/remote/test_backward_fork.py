@@ -1,0 +1,46 @@
+"""A graph actor compiles the backward graph once, in a fork, for the strides that the forward graph saves."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import raycompile
+from raycompile.inductor.graphs.remote import jobs
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cluster", "every_graph_is_sent")]
+
+_ACTOR = """
+import os, pickle, sys
+from raycompile.jobs.places import Places
+from raycompile.workers.handler import Setup, start_handler
+
+def note(who):
+    return lambda message: os.write(1, f"{who}:{message[0]} ".encode())
+
+compiler = start_handler(Setup("graph", Places.here(), False, sys.argv[1]))._compiler
+os.register_at_fork(after_in_parent=lambda: note("main")(["fork"]))
+compiler.compile(pickle.load(sys.stdin.buffer), note("main"), note("fork"))
+"""
+
+
+@pytest.mark.parametrize(("changes_layout", "forks"), [(False, 1), (True, 2)])
+def test_the_fork_is_replaced_only_if_lowering_changes_strides(monkeypatch, tmp_path, changes_layout, forks):
+    made, make = [], jobs.job
+    monkeypatch.setattr(jobs, "job", lambda *args: made.append(make(*args)) or made[-1])
+    frozen, x = torch.nn.Conv2d(16, 64, 3).requires_grad_(False), torch.randn(2, 16, 8, 8)
+    scale = torch.ones(6, requires_grad=True)
+    options = {"layout_optimization": changes_layout, "force_layout_optimization": changes_layout}
+    loss = torch.compile(lambda x: (frozen(x) * scale).sum(), backend="raycompile", options=options)(x)
+    assert loss.grad_fn.saved_tensors[-1].is_contiguous(memory_format=torch.channels_last) == changes_layout
+    loss.backward()
+    assert_close(scale.grad, frozen(x).sum((0, 1, 2)), atol=1e-3, rtol=1e-3)
+    assert raycompile.stats().graphs_ahead == 1
+
+    script = [sys.executable, "-c", _ACTOR, tmp_path / "scratch"]
+    notes = subprocess.check_output(script, input=pickle.dumps(made[0])).decode().split()
+    counted = ("main:fork", "main:inductor", "fork:inductor", "fork:kernel", "main:autograd")
+    assert [notes.count(it) for it in counted] == [forks, 1, 1, 1, 1]
