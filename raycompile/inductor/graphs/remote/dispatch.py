@@ -4,7 +4,9 @@ The driver looks each up and sends it. It then does whichever is next: start the
 compile a graph that no actor can or will take, or load one whose kernels are built.
 """
 
+import operator
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 
 from raycompile.inductor.core import context
@@ -17,6 +19,7 @@ from raycompile.report import activity
 
 _CHECK_S = 0.05
 _LONGEST_SLEEP_S = 1.0
+_ACTOR_START_S = 5.0
 
 
 def side_by_side(tasks: Sequence[Task]) -> list[Compiled]:
@@ -38,6 +41,7 @@ class Dispatch:
         self._compilation = compilation
         self._has_news = threading.Event()
         self._graphs = [RemoteGraph(compilation, task, self._has_news.set) for task in tasks]
+        self._first_waited_at: float | None = None
 
     @property
     def is_worth_it(self) -> bool:
@@ -119,9 +123,22 @@ class Dispatch:
         self._compilation.builds.promote(self._compilation.builds.pending_kernels())
 
     def _await(self) -> None:
-        self._promote_one_graph()
+        if not self._actors_would_be_sooner():
+            self._promote_one_graph()
         with activity.waiting("graph actors"):
             self._has_news.wait(_CHECK_S if self.has(Stage.ARRIVED) else _LONGEST_SLEEP_S)
+
+    def _actors_would_be_sooner(self) -> bool:
+        """Taking a piece back holds up the others' kernels, and leaves its backward to the first step."""
+        sent = self._at(Stage.SENT)
+        running = [it.estimated_s for it in sent if it.is_started]
+        queued = [it.estimated_s for it in reversed(sent) if not it.is_started]
+        if running:  # The actors that are done first can do the rest before the last is.
+            ends = map(operator.add, running, queued)
+            return len(queued) <= len(running) and all(end <= running[-1] for end in ends)
+        self._first_waited_at = self._first_waited_at or time.monotonic()
+        # Actors that are starting would do all the others beside the largest.
+        return time.monotonic() - self._first_waited_at < min(_ACTOR_START_S, sum(queued[1:]))
 
     def _promote_one_graph(self) -> None:
         """The client gives back an awaited graph that no actor starts, so only the smallest is awaited."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ import torch
 
 # An actor reports no kernel for the first seconds of a graph that takes this long.
 _LONG_S = 15.0
+_FULL_COLLECTION_S = 2.0
 
 # What a generated module imports, and what runs it.
 _NEEDED_TO_LOAD = (
@@ -28,8 +30,15 @@ def _register_patterns() -> None:
     post_grad.lazy_init()
 
 
+def _collect_garbage() -> None:
+    """Tracing has made a full collection due, which would otherwise stop the first step for half a second."""
+    if gc.isenabled():
+        gc.collect()
+
+
 _steps: list[tuple[float, Callable[[], object]]] = [
     *((0.0, functools.partial(importlib.import_module, f"torch._inductor.{it}")) for it in _NEEDED_TO_LOAD),
+    (_FULL_COLLECTION_S, _collect_garbage),
     (_LONG_S, _register_patterns),
 ]
 """Each with the least time that the awaited graph must be expected to take."""
