@@ -101,9 +101,9 @@ FEATURES = (
         is_for_triton=True,
     ),
     Feature(
-        "backward_gemms",
-        ("tuning.backward_gemms",),
-        "tuning the backward graph's GEMMs only at the first backward()",
+        "early_gemms",
+        ("tuning.early_gemms",),
+        "starting on each GEMM only once lowering comes to it",
         needs=("tuning",),
         is_for_triton=True,
     ),

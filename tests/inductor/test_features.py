@@ -22,9 +22,9 @@ QUICK = {"core", "cpp_kernels", "triton_kernels", "graph_store", "pieces", "fram
 SENDING = ["graph_actors", "graph_warmup", "background"]
 DEPENDENTS = {
     "cpp_kernels": ["cutlass_rocm", "aot_inductor", *SENDING],
-    "triton_kernels": ["tuning", "backward_gemms"],
-    "timing_checks": ["tuning", "backward_gemms", "graph_store", *SENDING],
-    "tuning": ["backward_gemms"],
+    "triton_kernels": ["tuning", "early_gemms"],
+    "timing_checks": ["tuning", "early_gemms", "graph_store", *SENDING],
+    "tuning": ["early_gemms"],
     "graph_store": SENDING,
     "graph_actors": SENDING[1:],
 }
@@ -80,7 +80,7 @@ def test_a_missing_target_costs_only_its_feature(
         assert raycompile.stats().compiled_local == 0
 
 
-@pytest.mark.parametrize("name", ["tuning", "template_reuse", "backward_gemms"])
+@pytest.mark.parametrize("name", ["tuning", "template_reuse", "early_gemms"])
 @pytest.mark.slow
 def test_candidates_are_still_built_on_the_cluster(fake_h100, on_cluster, take_away, built_here, name):
     take_away(name)

@@ -1,6 +1,7 @@
 """Hooks on the choice among the candidates for a GEMM, a convolution or another template."""
 
 import concurrent.futures
+import enum
 import logging
 import math
 import re
@@ -38,8 +39,14 @@ _SLOW_TILE = 2048
 # Why the choice at hand cannot be timed on an actor, if so.
 _obstacle: ContextVar[str | None] = ContextVar("raycompile_obstacle", default="cannot_be_sent")
 
-is_pretuning: ContextVar[bool] = ContextVar("raycompile_is_pretuning", default=False)
-"""A GEMM of a later graph is being lowered, only so that its candidates get started."""
+
+class Ahead(enum.Enum):
+    BUILDS = enum.auto()
+    TUNING = enum.auto()
+
+
+pretuning: ContextVar[Ahead | None] = ContextVar("raycompile_pretuning", default=None)
+"""Set while a GEMM is being lowered alone, only to start that much on its candidates."""
 
 
 class CandidatesStarted(BaseException):
@@ -88,7 +95,7 @@ class _ChoiceSets(FeatureState):
 
 def _priority(choice: ChoiceCaller) -> Priority:
     """ptxas takes many times longer when each thread holds a large part of the accumulator."""
-    if is_pretuning.get():
+    if pretuning.get():
         return Priority.SPECULATIVE
     tile = re.findall(r"\bBLOCK_[MN]=(\d+)", choice.description)
     return (
@@ -121,11 +128,13 @@ def _start_candidate(compilation: Compilation, choice: ChoiceCaller) -> _Candida
 
 def _start(compilation: Compilation, name: str, choices: Sequence[ChoiceCaller]) -> ChoiceSet:
     # Builds for the backward graph must go on after the forward graph's compilation has closed.
-    builder = Compilation(compilation.settings) if (is_early := is_pretuning.get()) else compilation
+    builder = Compilation(compilation.settings) if (is_early := bool(pretuning.get())) else compilation
     candidates = {
         choice.hash_key(): candidate for choice in choices if (candidate := _start_candidate(builder, choice))
     }
     choice_set = ChoiceSet({choice.hash_key() for choice in choices}, candidates, _obstacle.get())
+    if pretuning.get() is Ahead.BUILDS:
+        return choice_set
     if len(candidates) < len(choice_set.members) or getattr(choices[0], "_benchmark_with_cudagraphs", False):
         return replace(choice_set, obstacle="cannot_be_sent")
     if (lease := gpu_lease.for_gpu(compilation, choices[0].layout.device.index)) is None:
@@ -231,13 +240,13 @@ def _make_precompile_fn(
     timings_key = str(kwargs.get("benchmark_inputs_key") or inputs_key)
     choice_sets = (
         []
-        if is_pretuning.get()
+        if pretuning.get()
         else compilation.state(_ChoiceSets).by_inputs.setdefault((name, timings_key), [])
     )
     choice_set = _find(choice_sets, choices)
     if choice_set is None and len(cache.lookup(choices, name, timings_key, benchmark=None)) < len(choices):
         choice_sets.append(choice_set := _start(compilation, name, choices))
-    if is_pretuning.get():
+    if pretuning.get():
         raise CandidatesStarted
     candidates = choice_set.candidates if choice_set else {}
     others = [choice for choice in choices if choice.hash_key() not in candidates]

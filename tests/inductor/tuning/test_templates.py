@@ -21,7 +21,7 @@ import raycompile
 from raycompile.cluster.coordinator.tuning_fleet import MARK
 from raycompile.inductor.core import context
 from raycompile.inductor.core.compilation import Compilation
-from raycompile.inductor.tuning import backward_gemms, gpu_lease
+from raycompile.inductor.tuning import early_gemms, gpu_lease, templates
 from raycompile.inductor.tuning.decision import Decisions
 from raycompile.inductor.warmup import workers
 from raycompile.settings import resolve
@@ -205,6 +205,24 @@ def test_a_later_layer_reuses_the_candidates_and_gets_stocks_code(timing_log, em
     assert renders < plain_renders
 
 
+def test_the_first_gemms_are_built_during_the_graphs_passes(timing_log, monkeypatch):
+    def layers(x, weight, bias, unaligned):
+        return torch.addmm(bias, x, weight.t()) @ unaligned
+
+    def start(compilation, name, choices, start=templates._start):
+        choice_set = start(compilation, name, choices)
+        hashes = {it.binary.hash for it in choice_set.candidates.values() if it.binary}
+        started.append((templates.pretuning.get(), hashes))
+        return choice_set
+
+    monkeypatch.setattr(templates, "_start", start)
+    started, options = [], fake_gpu.FEW_CANDIDATES | {"shape_padding": False}
+    compile_only(layers, (64, 64), (64, 64), (64,), (64, 65), dtype=torch.float16, options=options)
+    assert [ahead for ahead, _ in started] == [templates.Ahead.BUILDS, None, None]
+    assert started[0][1] == started[1][1] != set()
+    assert (raycompile.stats().decisions_made, raycompile.stats().decisions_joined) == (2, 0)
+
+
 def test_the_backwards_gemms_are_tuned_while_the_forward_waits(timing_log, monkeypatch):
     """Autograd needs a real device, so the backward graph is given by hand, as the partitioner would."""
     with FakeTensorMode():
@@ -214,7 +232,7 @@ def test_the_backwards_gemms_are_tuned_while_the_forward_waits(timing_log, monke
 
     def partition_and_warm(warmup, *args):
         with context.entered(warmup.compilation), config.patch(max_autotune_gemm=True):
-            backward_gemms._partition(lambda: (None, backward))
+            early_gemms._partition(lambda: (None, backward))
         wait(warmup, *args)
 
     def finish_and_close(compilation, close=Compilation._close):

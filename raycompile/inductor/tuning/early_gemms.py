@@ -1,7 +1,8 @@
-"""Starts on the backward graph's GEMMs while the forward graph waits for its own.
+"""Starts on a GEMM's candidates long before lowering comes to it.
 
-Stock does not look at the backward graph before the first ``backward()``. We lower each of its GEMMs alone,
-as far as its candidates. The results are found later by content, so a wrong guess only wastes idle cores.
+Those of a graph's first GEMMs are built during its passes, when cores are still idle. The backward graph's
+are tuned while the forward graph waits for its own. We lower each GEMM alone, as far as its candidates. The
+results are found later by content, so a wrong guess only wastes idle cores.
 """
 
 import contextlib
@@ -21,17 +22,21 @@ from raycompile.inductor.core import context
 from raycompile.inductor.core.context import bound
 from raycompile.inductor.core.traits import tunes_widely
 from raycompile.inductor.tuning import templates
+from raycompile.inductor.tuning.templates import Ahead
 
 log = logging.getLogger(__name__)
 
-_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
+_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+_MOST_BEFORE_PASSES = 4  # Their builds keep 16 cores busy until lowering starts.
+_ALIGNMENT = 8
 
 
 def _gemms(graph: Any) -> list[Any]:
     """Each distinct one: its operator, and the shape, strides, type and device of each input."""
     found: dict[Any, None] = {}
     for node in graph.nodes:
-        if node.target in _GEMMS:
+        if node.target in _GEMMS and not node.kwargs:
             tensors = [argument.meta.get("val") for argument in node.args]
             if all(
                 tensor is not None and tensor.is_cuda and not tensor._has_symbolic_sizes_strides
@@ -46,13 +51,35 @@ def _partition(original: Callable[..., Any], *args: object, **kwargs: object) ->
     """The forward graph is compiled next."""
     forward, backward = original(*args, **kwargs)
     if (compilation := context.current()) is not None and tunes_widely():
-        compilation.idle_work[:] = [functools.partial(_pretune, *gemm) for gemm in _gemms(backward.graph)]
+        compilation.idle_work[:] = [
+            functools.partial(_pretune, Ahead.TUNING, *gemm) for gemm in _gemms(backward.graph)
+        ]
     return forward, backward
 
 
-def _pretune(operator: Any, inputs: Any) -> None:
+def _joint_passes(original: Callable[..., Any], gm: Any, *args: object, **kwargs: object) -> Any:
+    """These are the first passes after AOTAutograd has traced the graph."""
+    compilation = context.current()
+    if (
+        compilation
+        and not compilation.is_serial
+        and compilation.settings.on_miss != "raise"
+        and tunes_widely()
+    ):
+        for gemm in [it for it in _gemms(gm.graph) if _survives_passes(*it)][:_MOST_BEFORE_PASSES]:
+            _pretune(Ahead.BUILDS, *gemm)
+    return original(gm, *args, **kwargs)
+
+
+def _survives_passes(operator: Any, inputs: Any) -> bool:
+    """A batched GEMM may become part of an attention, and one of unaligned sizes may be padded."""
+    sizes = (size for shape, *_ in inputs for size in shape)
+    return operator is not torch.ops.aten.bmm.default and not any(size % _ALIGNMENT for size in sizes)
+
+
+def _pretune(ahead: Ahead, operator: Any, inputs: Any) -> None:
     try:
-        with contextlib.suppress(templates.CandidatesStarted), bound(templates.is_pretuning, True):
+        with contextlib.suppress(templates.CandidatesStarted), bound(templates.pretuning, ahead):
             _lower(operator, inputs)
     except Exception:
         log.debug("cannot lower a GEMM ahead", exc_info=True)
@@ -79,4 +106,7 @@ def _lower(operator: Any, inputs: Any) -> None:
             lowering.run(*tensors)
 
 
-HOOKS = [Hook("torch._inductor.compile_fx:partition_fn", ("gm",), _partition)]
+HOOKS = [
+    Hook("torch._inductor.compile_fx:partition_fn", ("gm",), _partition),
+    Hook("torch._inductor.compile_fx:_recursive_joint_graph_passes", ("gm",), _joint_passes),
+]
