@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -95,7 +95,7 @@ class Fleet:
         self._running_graphs = 0
         self._has_builders = False
         self._yielded_at = -math.inf
-        self._withdrawn_at: deque[float] = deque()
+        self._withdrawn_at: list[float] = []
         self._cpus: dict[str, int] = {}
         self._memory: dict[str, float] = {}
         self._hosts: dict[str, str] = {}
@@ -208,10 +208,11 @@ class Fleet:
 
     def _own_demand(self) -> int:
         """How many of the requests for a CPU that Ray reports may be ours."""
-        while self._withdrawn_at and self._clock.now() - self._withdrawn_at[0] > _STALE_DEMAND_S:
-            self._withdrawn_at.popleft()
         pending = sum(it.node is None and not it.placed_on for it in self._workers.values())
-        return pending + len(self._withdrawn_at)
+        return pending + len(self._just_withdrawn())
+
+    def _just_withdrawn(self) -> list[float]:
+        return [it for it in self._withdrawn_at if self._clock.now() - it < _STALE_DEMAND_S]
 
     def _idle_on_cpus(self) -> list[_Worker]:
         since = self._clock.now() - _IDLE_WHEN_OTHERS_WAIT_S
@@ -344,4 +345,4 @@ class Fleet:
             self.dispatch()
             self._on_change()
         elif not worker.placed_on:
-            self._withdrawn_at.append(self._clock.now())
+            self._withdrawn_at = [*self._just_withdrawn(), self._clock.now()]

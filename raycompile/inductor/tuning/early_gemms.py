@@ -57,18 +57,17 @@ def _partition(original: Callable[..., Any], *args: object, **kwargs: object) ->
     return forward, backward
 
 
-def _joint_passes(original: Callable[..., Any], gm: Any, *args: object, **kwargs: object) -> Any:
-    """These are the first passes after AOTAutograd has traced the graph."""
-    compilation = context.current()
-    if (
-        compilation
-        and not compilation.is_serial
-        and compilation.settings.on_miss != "raise"
-        and tunes_widely()
-    ):
-        for gemm in [it for it in _gemms(gm.graph) if _survives_passes(*it)][:_MOST_BEFORE_PASSES]:
+def _compile_traced(
+    original: Callable[..., Any], state: Any, capture: Any, *args: object, **kwargs: object
+) -> Any:
+    """The passes come next. Only a graph with no key in AOTAutograd's cache comes here on a warm start."""
+    compilation, is_cold = context.current(), state.aot_config.cache_info is not None
+    may_build = compilation and not compilation.is_serial and compilation.settings.on_miss != "raise"
+    if is_cold and may_build and tunes_widely():
+        gemms = [it for it in _gemms(capture.graph_module.graph) if _survives_passes(*it)]
+        for gemm in gemms[:_MOST_BEFORE_PASSES]:
             _pretune(Ahead.BUILDS, *gemm)
-    return original(gm, *args, **kwargs)
+    return original(state, capture, *args, **kwargs)
 
 
 def _survives_passes(operator: Any, inputs: Any) -> bool:
@@ -108,5 +107,9 @@ def _lower(operator: Any, inputs: Any) -> None:
 
 HOOKS = [
     Hook("torch._inductor.compile_fx:partition_fn", ("gm",), _partition),
-    Hook("torch._inductor.compile_fx:_recursive_joint_graph_passes", ("gm",), _joint_passes),
+    Hook(
+        "torch._functorch.aot_autograd:aot_stage2_compile",
+        ("aot_state", "aot_graph_capture"),
+        _compile_traced,
+    ),
 ]

@@ -128,7 +128,9 @@ def _start_candidate(compilation: Compilation, choice: ChoiceCaller) -> _Candida
 
 def _start(compilation: Compilation, name: str, choices: Sequence[ChoiceCaller]) -> ChoiceSet:
     # Builds for the backward graph must go on after the forward graph's compilation has closed.
-    builder = Compilation(compilation.settings) if (is_early := bool(pretuning.get())) else compilation
+    builder = (
+        Compilation(compilation.settings) if (is_early := pretuning.get() is Ahead.TUNING) else compilation
+    )
     candidates = {
         choice.hash_key(): candidate for choice in choices if (candidate := _start_candidate(builder, choice))
     }

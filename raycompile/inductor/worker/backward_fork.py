@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch._guards import TracingContext
+from torch._inductor.lowering import lowerings
 from torch.fx import GraphModule, Node
 
 Strides = tuple[int, ...] | None
@@ -34,6 +35,7 @@ class BackwardFork:
         self._guess: list[Strides] | None = None
         """The strides that the fork has assumed, until lowering has had its say."""
 
+        self._lowerings = 0
         self._confirmed, self._confirm = Pipe(duplex=False)
 
     @property
@@ -43,7 +45,7 @@ class BackwardFork:
     def compile_forward(self, graph: GraphModule, compile_it: Callable[[], Any]) -> Any:
         try:
             if (guess := _traced_strides(graph)) is not None:
-                self._guess = guess
+                self._guess, self._lowerings = guess, len(lowerings)
                 self._start(guess)
             return compile_it()
         except _SkipForward as skipped:
@@ -54,7 +56,9 @@ class BackwardFork:
         strides = list(map(_lowered_strides, outputs))
         guess, self._guess = self._guess, None
         saved = TracingContext.get().fw_metadata.tensors_saved_for_backwards_slice
-        if guess and all(a in (None, b) for a, b in zip(strides[saved], guess[saved], strict=True)):
+        holds = guess and all(a in (None, b) for a, b in zip(strides[saved], guess[saved], strict=True))
+        # An operator with no lowering gets one at its first use, which differs in a backward graph.
+        if holds and len(lowerings) == self._lowerings:
             self._confirm.send(None)
         else:
             self.kill()
@@ -92,7 +96,12 @@ def _traced_strides(graph: GraphModule) -> list[Strides] | None:
     values = [
         it.meta.get("val") if isinstance(it, Node) else None for it in graph.graph.output_node().args[0]
     ]
-    return [it.stride() if isinstance(it, torch.Tensor) else None for it in values]
+    return list(map(_fixed_strides, values))
+
+
+def _fixed_strides(value: object) -> Strides:
+    strides = value.stride() if isinstance(value, torch.Tensor) else None
+    return strides if strides is not None and all(isinstance(it, int) for it in strides) else None
 
 
 def _lowered_strides(output: Any) -> Strides:

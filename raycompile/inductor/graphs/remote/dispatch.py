@@ -131,14 +131,15 @@ class Dispatch:
     def _actors_would_be_sooner(self) -> bool:
         """Taking a piece back holds up the others' kernels, and leaves its backward to the first step."""
         sent = self._at(Stage.SENT)
+        self._first_waited_at = self._first_waited_at or time.monotonic()
+        beside_the_largest_s = sum(it.estimated_s for it in sent[:-1])
+        if time.monotonic() - self._first_waited_at < min(_ACTOR_START_S, beside_the_largest_s):
+            return True
+        # Or the actors that are done first can do the rest before the last is.
         running = [it.estimated_s for it in sent if it.is_started]
         queued = [it.estimated_s for it in reversed(sent) if not it.is_started]
-        if running:  # The actors that are done first can do the rest before the last is.
-            ends = map(operator.add, running, queued)
-            return len(queued) <= len(running) and all(end <= running[-1] for end in ends)
-        self._first_waited_at = self._first_waited_at or time.monotonic()
-        # Actors that are starting would do all the others beside the largest.
-        return time.monotonic() - self._first_waited_at < min(_ACTOR_START_S, sum(queued[1:]))
+        ends = map(operator.add, running, queued)
+        return len(queued) <= len(running) and all(end <= running[-1] for end in ends)
 
     def _promote_one_graph(self) -> None:
         """The client gives back an awaited graph that no actor starts, so only the smallest is awaited."""

@@ -27,10 +27,25 @@ compiler.compile(pickle.load(sys.stdin.buffer), note("main"), note("fork"))
 """
 
 
-@pytest.mark.parametrize(("changes_layout", "forks"), [(False, 1), (True, 2)])
-def test_the_fork_is_replaced_only_if_lowering_changes_strides(monkeypatch, tmp_path, changes_layout, forks):
+@pytest.fixture
+def count_forks(monkeypatch, tmp_path):
+    """Returns a function that does the test's first job again, checks who compiled what, and counts forks."""
     made, make = [], jobs.job
     monkeypatch.setattr(jobs, "job", lambda *args: made.append(make(*args)) or made[-1])
+
+    def count():
+        assert raycompile.stats().graphs_ahead == 1
+        script = [sys.executable, "-c", _ACTOR, tmp_path / "scratch"]
+        notes = subprocess.check_output(script, input=pickle.dumps(made[0])).decode().split()
+        counted = ("main:inductor", "fork:inductor", "fork:kernel", "main:autograd")
+        assert [notes.count(it) for it in counted] == [1, 1, 1, 1]
+        return notes.count("main:fork")
+
+    return count
+
+
+@pytest.mark.parametrize("changes_layout", [False, True])
+def test_the_fork_is_replaced_if_lowering_changes_strides(count_forks, changes_layout):
     frozen, x = torch.nn.Conv2d(16, 64, 3).requires_grad_(False), torch.randn(2, 16, 8, 8)
     scale = torch.ones(6, requires_grad=True)
     options = {"layout_optimization": changes_layout, "force_layout_optimization": changes_layout}
@@ -38,9 +53,25 @@ def test_the_fork_is_replaced_only_if_lowering_changes_strides(monkeypatch, tmp_
     assert loss.grad_fn.saved_tensors[-1].is_contiguous(memory_format=torch.channels_last) == changes_layout
     loss.backward()
     assert_close(scale.grad, frozen(x).sum((0, 1, 2)), atol=1e-3, rtol=1e-3)
-    assert raycompile.stats().graphs_ahead == 1
+    assert count_forks() == 1 + changes_layout
 
-    script = [sys.executable, "-c", _ACTOR, tmp_path / "scratch"]
-    notes = subprocess.check_output(script, input=pickle.dumps(made[0])).decode().split()
-    counted = ("main:fork", "main:inductor", "fork:inductor", "fork:kernel", "main:autograd")
-    assert [notes.count(it) for it in counted] == [forks, 1, 1, 1, 1]
+
+def test_the_fork_is_replaced_if_inductor_makes_up_a_lowering(count_forks):
+    def resized(x, scale):
+        return (torch.nn.functional.interpolate(x, 3, mode="bilinear", antialias=True) * scale).sum()
+
+    x, scale = torch.randn(2, 3, 8, 8), torch.ones(3, requires_grad=True)
+    found = torch.autograd.grad(torch.compile(resized, backend="raycompile")(x, scale), scale)
+    assert_close(found, torch.autograd.grad(resized(x, scale), scale))
+    assert count_forks() == 2
+
+
+def test_strides_that_depend_on_data_are_not_guessed(count_forks):
+    def chosen(x, mask, scale):
+        return (x[:, mask] * scale).sum()
+
+    x, scale = torch.randn(4, 8), torch.ones(4, 1, requires_grad=True)
+    inputs = x, x[0] > x[0].median(), scale
+    found = torch.autograd.grad(torch.compile(chosen, backend="raycompile", fullgraph=True)(*inputs), scale)
+    assert_close(found, torch.autograd.grad(chosen(*inputs), scale))
+    assert count_forks() == 1
