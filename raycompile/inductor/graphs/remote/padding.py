@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo.utils import preserve_rng_state
 from torch._inductor.fx_passes import pad_mm
+from torch._inductor.utils import get_gpu_dram_gbps
 from torch._subclasses import FakeTensorMode
 
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core.traits import example_sizes
 
 _FACTORS = ("mat1", "mat2")
+_FAST_GB_PER_S = 4000
 
 
 class Matmul(NamedTuple):
@@ -43,9 +45,15 @@ def describe(match: Any, mat1: torch.Tensor, mat2: torch.Tensor, operator: Any, 
 
 
 def guess(described: str) -> bool:
-    """On an H100, padding pays in 16 bits if the inner size or the number of columns is unaligned."""
-    _, (right, _, dtype), *_ = Matmul(*json.loads(described)).tensors
-    return len(right) == 2 and "16" in dtype and any(size % 8 for size in right)
+    """On an H100, padding pays in 16 bits if the inner size or the number of columns is unaligned.
+
+    An H200 copies fast enough that it also pays for the rows of a transposed left factor.
+    """
+    (left, left_strides, _), (right, _, dtype), *_ = Matmul(*json.loads(described)).tensors
+    if len(right) != 2 or "16" not in dtype:
+        return False
+    has_unaligned_rows = left_strides[0] == 1 and left[0] % 8 != 0
+    return any(size % 8 for size in right) or (has_unaligned_rows and get_gpu_dram_gbps() > _FAST_GB_PER_S)
 
 
 def measure(described: str) -> bool:

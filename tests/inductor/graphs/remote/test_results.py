@@ -18,7 +18,7 @@ import raycompile
 from raycompile.client.client import Client
 from raycompile.inductor import features
 from raycompile.inductor.graphs import graph_keys, registered
-from raycompile.inductor.graphs.remote import jobs
+from raycompile.inductor.graphs.remote import jobs, padding
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.cluster import eventually
@@ -248,6 +248,13 @@ def test_options_that_keep_a_graph_here(options, reason):
     x = torch.randn(8, requires_grad=True)
     assert_close(ours(kernels.pointwise, options=options)(x), kernels.pointwise(x))
     assert_compiled_here(reason)
+
+
+@pytest.mark.parametrize(("gb_per_s", "pads"), [(3352, False), (4814, True)], ids=["H100", "H200"])
+def test_the_guess_for_the_gradient_of_gpt2s_head(monkeypatch, gb_per_s, pads):
+    monkeypatch.setattr(padding, "get_gpu_dram_gbps", lambda: gb_per_s)
+    factors = [([50257, 2048], [1, 50257], "bfloat16"), ([2048, 768], [768, 1], "bfloat16")]
+    assert padding.guess(json.dumps(padding.Matmul("mm", factors, {}))) == pads
 
 
 @pytest.mark.parametrize("padding_is_faster", [True, False])
