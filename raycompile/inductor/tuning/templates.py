@@ -41,12 +41,14 @@ _obstacle: ContextVar[str | None] = ContextVar("raycompile_obstacle", default="c
 
 
 class Ahead(enum.Enum):
+    """How much to start early: only the candidates' builds, or their timing too."""
+
     BUILDS = enum.auto()
     TUNING = enum.auto()
 
 
 pretuning: ContextVar[Ahead | None] = ContextVar("raycompile_pretuning", default=None)
-"""Set while a GEMM is being lowered alone, only to start that much on its candidates."""
+"""Set while a GEMM is being lowered alone, only so that its candidates get started."""
 
 
 class CandidatesStarted(BaseException):

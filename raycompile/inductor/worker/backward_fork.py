@@ -35,7 +35,9 @@ class BackwardFork:
         self._guess: list[Strides] | None = None
         """The strides that the fork has assumed, until lowering has had its say."""
 
-        self._lowerings = 0
+        self._lowerings_at_fork = 0
+        """How many operators Inductor had a lowering for when the guess was made."""
+
         self._confirmed, self._confirm = Pipe(duplex=False)
 
     @property
@@ -45,7 +47,7 @@ class BackwardFork:
     def compile_forward(self, graph: GraphModule, compile_it: Callable[[], Any]) -> Any:
         try:
             if (guess := _traced_strides(graph)) is not None:
-                self._guess, self._lowerings = guess, len(lowerings)
+                self._guess, self._lowerings_at_fork = guess, len(lowerings)
                 self._start(guess)
             return compile_it()
         except _SkipForward as skipped:
@@ -53,19 +55,20 @@ class BackwardFork:
             return functools.partial(lambda _: None)
 
     def before_forward_codegen(self, outputs: list[Any]) -> None:
+        """In the parent: confirm the fork's guess, or else start a fork on the strides of ``outputs``."""
         strides = list(map(_lowered_strides, outputs))
         guess, self._guess = self._guess, None
         saved = TracingContext.get().fw_metadata.tensors_saved_for_backwards_slice
         holds = guess and all(a in (None, b) for a, b in zip(strides[saved], guess[saved], strict=True))
         # An operator with no lowering gets one at its first use, which differs in a backward graph.
-        if holds and len(lowerings) == self._lowerings:
+        if holds and len(lowerings) == self._lowerings_at_fork:
             self._confirm.send(None)
         else:
             self.kill()
             self._start(strides)
 
     def before_backward_codegen(self) -> None:
-        """So a fork that guessed wrong has reported no kernel."""
+        """In the fork: wait until the guess is confirmed, so that a wrong one has no kernel built."""
         if self._guess is not None:
             self._confirm.close()
             self._confirmed.recv()

@@ -19,7 +19,7 @@ from raycompile.report import activity
 
 _CHECK_S = 0.05
 _LONGEST_SLEEP_S = 1.0
-_ACTOR_START_S = 5.0
+_ACTOR_START_S = 5.0  # The longest that pieces wait for actors to import torch.
 
 
 def side_by_side(tasks: Sequence[Task]) -> list[Compiled]:
@@ -123,17 +123,17 @@ class Dispatch:
         self._compilation.builds.promote(self._compilation.builds.pending_kernels())
 
     def _await(self) -> None:
-        if not self._actors_would_be_sooner():
+        self._first_waited_at = self._first_waited_at or time.monotonic()
+        if not self._actors_would_be_sooner(waited_s=time.monotonic() - self._first_waited_at):
             self._promote_one_graph()
         with activity.waiting("graph actors"):
             self._has_news.wait(_CHECK_S if self.has(Stage.ARRIVED) else _LONGEST_SLEEP_S)
 
-    def _actors_would_be_sooner(self) -> bool:
+    def _actors_would_be_sooner(self, waited_s: float) -> bool:
         """Taking a piece back holds up the others' kernels, and leaves its backward to the first step."""
         sent = self._at(Stage.SENT)
-        self._first_waited_at = self._first_waited_at or time.monotonic()
-        beside_the_largest_s = sum(it.estimated_s for it in sent[:-1])
-        if time.monotonic() - self._first_waited_at < min(_ACTOR_START_S, beside_the_largest_s):
+        # Actors that are starting will compile the other pieces beside the largest, which saves their time.
+        if waited_s < min(_ACTOR_START_S, sum(it.estimated_s for it in sent[:-1])):
             return True
         # Or the actors that are done first can do the rest before the last is.
         running = [it.estimated_s for it in sent if it.is_started]

@@ -10,7 +10,9 @@ import torch
 
 # An actor reports no kernel for the first seconds of a graph that takes this long.
 _LONG_S = 15.0
-_FULL_COLLECTION_S = 2.0
+
+# A graph that takes this long leaves time for a full garbage collection.
+_TIME_TO_COLLECT_S = 2.0
 
 # What a generated module imports, and what runs it.
 _NEEDED_TO_LOAD = (
@@ -38,7 +40,7 @@ def _collect_garbage() -> None:
 
 _steps: list[tuple[float, Callable[[], object]]] = [
     *((0.0, functools.partial(importlib.import_module, f"torch._inductor.{it}")) for it in _NEEDED_TO_LOAD),
-    (_FULL_COLLECTION_S, _collect_garbage),
+    (_TIME_TO_COLLECT_S, _collect_garbage),
     (_LONG_S, _register_patterns),
 ]
 """Each with the least time that the awaited graph must be expected to take."""

@@ -18,7 +18,7 @@ from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core.traits import example_sizes
 
 _FACTORS = ("mat1", "mat2")
-_FAST_GB_PER_S = 4000
+_FAST_GB_PER_S = 4000  # Between the memory bandwidths of an H100 and an H200.
 
 
 class Matmul(NamedTuple):
