@@ -101,6 +101,16 @@ def turn_into_mi300(monkeypatch):
     _forget_what_torch_knows()
 
 
+def set_device(monkeypatch, index):
+    """After `install`: as a rank that has this one of eight GPUs."""
+    for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
+        answer = lambda: index  # noqa: E731
+        monkeypatch.setattr(owner, "current_device", answer if owner is torch.cuda else staticmethod(answer))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    FakeTensorMode.cache_clear()  # It remembers which GPU "cuda" was.
+
+
 def install_device(monkeypatch):
     """The part that needs no Triton."""
     answers = {

@@ -1,5 +1,6 @@
 """Compiles one of FAMILIES for training on a simulated H100, with both backends, and prints the code.
 
+raycompile does so twice, as the ranks that have GPUs 0 and 3 of a node. Stock has GPU 3.
 Autograd needs CUDA's answers from before torch is imported, so this is a process of its own. Nothing runs.
 """
 
@@ -15,7 +16,8 @@ FOR_CUDA_STUB = b"NVIDIA H100".ljust(360, b"\0") + struct.pack("ii", 9, 0)
 
 
 def main(family, folder):
-    CudaStub(folder).describe(FOR_CUDA_STUB, 0)
+    stub = CudaStub(folder)
+    stub.describe(FOR_CUDA_STUB, 0)
     import pytest
     import torch
     from torch._inductor.fx_passes import joint_graph
@@ -40,31 +42,37 @@ def main(family, folder):
 
     make, make_inputs = FAMILIES[family]
     model, inputs = make().bfloat16(), make_inputs()
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        weights = {name: _on_gpu(it) for name, it in (*model.named_parameters(), *model.named_buffers())}
-        inputs = {
-            name: _on_gpu(it.bfloat16() if it.is_floating_point() else it) for name, it in inputs.items()
-        }
 
-    found = {}
-    for backend in ("inductor", "raycompile"):
+    def code(backend, index):
+        stub.describe(FOR_CUDA_STUB, index)
+        fake_gpu.set_device(patch, index)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            weights = {
+                name: _on_gpu(it, index) for name, it in (*model.named_parameters(), *model.named_buffers())
+            }
+            fakes = {name: _on_gpu(it, index) for name, it in inputs.items()}
         patch.setattr(GraphLowering, "save_output_code", (modules := []).append)
         serial = {"compile_threads": 1} if backend == "inductor" else {}  # Stock's pool needs a real GPU.
         with (
-            fresh_cache(),
             torch._inductor.config.patch(shape_padding=False, **serial),
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             torch.nn.utils.stateless._reparametrize_module(model, weights),
         ):
-            fake_gpu.compile_call(lambda: model(**inputs).last_hidden_state, backend)
-        found[backend] = list(map(comparable, modules))
+            fake_gpu.compile_call(lambda: model(**fakes).last_hidden_state, backend)
+        return list(map(comparable, modules))
+
+    with fresh_cache():
+        found = {"inductor": code("inductor", 3)}
+    with fresh_cache():
+        found |= {"first rank": code("raycompile", 0), "raycompile": code("raycompile", 3)}
     print(json.dumps({**found, "stats": vars(raycompile.stats())}))
 
 
-def _on_gpu(tensor):
+def _on_gpu(tensor, index):
     import torch
 
-    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda:0")
+    dtype = torch.bfloat16 if tensor.is_floating_point() else tensor.dtype
+    fake = torch.empty(tensor.shape, dtype=dtype, device=f"cuda:{index}")
     return torch.nn.Parameter(fake) if tensor.requires_grad else fake
 
 

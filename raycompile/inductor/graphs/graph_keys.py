@@ -88,8 +88,8 @@ def is_latest(key: str) -> bool:
     return key == _latest.key
 
 
-def in_store(compilation: Compilation, key: str) -> object:
-    """The whole key of the entry that torch knows as ``key``. Raises NoKeyError if there is none."""
+def in_store(compilation: Compilation, key: str) -> tuple[object, ...]:
+    """``key``, by which torch knows an entry, then our additions. Raises NoKeyError if none will do."""
     if is_latest(key) and _latest.obstacle is not None:
         raise NoKeyError(_latest.obstacle.reason, str(_latest.obstacle))
     return (

@@ -61,7 +61,7 @@ class GraphCompiler:
         process_state.Probed({"hash": ""}, "", []).adopt()
         mode = FakeTensorMode(shape_env=ShapeEnv())
         with mode:
-            x = torch.empty(64, 64, device="cuda:0" if self._cuda else "cpu")
+            x = torch.empty(64, 64, device=f"cuda:{device_facts.STAND_IN}" if self._cuda else "cpu")
         graph = torch.fx.symbolic_trace(lambda x: ((x @ x).softmax(-1) + x,))
         with (
             contextlib.suppress(Exception),

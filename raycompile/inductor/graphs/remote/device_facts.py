@@ -14,6 +14,9 @@ from raycompile.workers import cuda_stub
 
 _OF_ONE_CARD = ("uuid", "pci_")
 
+STAND_IN = 15
+"""The index that a job gives to the asker's GPU: see ``gpu_index.py``. torch's C++ allows none higher."""
+
 refused: list[str] = []
 """What this actor could not answer. Inductor swallows some errors and goes on with a default."""
 
@@ -41,12 +44,13 @@ class Gpu(NamedTuple):
     for_triton: dict[str, int]
 
     @classmethod
-    def here(cls) -> "Gpu":
+    def here(cls, as_stand_in: bool) -> "Gpu":
         from triton.runtime import driver
 
         index = torch.cuda.current_device()
         for_triton = driver.active.utils.get_device_properties(index)
-        return cls(index, torch.cuda.device_count(), cuda_stub.read_properties(index), for_triton)
+        number, visible = (STAND_IN, STAND_IN + 1) if as_stand_in else (index, torch.cuda.device_count())
+        return cls(number, visible, cuda_stub.read_properties(index), for_triton)
 
 
 class FakeCuda:
@@ -56,10 +60,11 @@ class FakeCuda:
         from triton.backends.compiler import GPUTarget
         from triton.runtime import driver
 
-        self._stub, self._gpu = stub, Gpu(0, 1, b"", {})
+        self._stub, self._gpu = stub, Gpu(STAND_IN, STAND_IN + 1, b"", {})
         properties = SimpleNamespace(**json.loads(model))
         answers = {
             "is_available": True,
+            "is_initialized": True,  # Or else a fake tensor takes "cuda" for the index 0.
             "get_device_properties": properties,
             "get_rng_state": torch.zeros(0),
             "set_rng_state": None,
@@ -72,7 +77,7 @@ class FakeCuda:
         vars(torch.cuda).update(
             current_device=lambda: self._gpu.number, device_count=lambda: self._gpu.visible
         )
-        vars(torch._subclasses.fake_tensor).update(init_gpu_context=lambda _: None)
+        vars(torch._subclasses.fake_tensor).update(init_gpu_context=self._check_device)
         vars(torch._utils_internal).update(
             max_clock_rate=lambda *_: self._gpu.for_triton["sm_clock_rate"] / 1e3
         )
@@ -89,6 +94,11 @@ class FakeCuda:
     def become(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._stub.describe(gpu.for_cuda, gpu.number)
+
+    def _check_device(self, device: torch.device) -> None:
+        """Each new fake tensor comes by here. For the asker, a copy to that GPU might be no copy at all."""
+        if device.index not in (None, self._gpu.number):
+            refuse(f"the GPU {device}")
 
 
 class _TritonDriver(SimpleNamespace):

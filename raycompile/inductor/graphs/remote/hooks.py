@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCachePickler
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.triton_bundler import TritonBundler
 
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context
 from raycompile.inductor.graphs import cache
+from raycompile.inductor.graphs.remote.gpu_index import Renumbering
 from raycompile.inductor.graphs.remote.jobs import Miss, Result
 
 
@@ -32,6 +34,12 @@ class Call:
     """AOTAutograd's key, from the call that missed. A pre-grad pass may have changed the graph since."""
 
     result: Result | None = None
+
+    renumbering: Renumbering | None = None
+    """What a job would do to the GPU's index."""
+
+    digests: tuple[str, str] = ("", "")
+    """torch's digest in AOTAutograd's key, as it is and as it would be after that."""
 
 
 call: ContextVar[Call | None] = ContextVar("raycompile_call", default=None)
@@ -50,8 +58,22 @@ def _start_tracing(
 ) -> Any:
     if (current := call.get()) is not None and (on_miss := current.on_miss) is not None:
         current.on_miss = current.result = None
-        on_miss(Miss(fake_flat_args, aot_config, fake_mode))
+        key = aot_config.cache_info.cache_key.replace(*current.digests) if aot_config.cache_info else ""
+        on_miss(Miss(fake_flat_args, aot_config, fake_mode, key, current.renumbering))
     return original(stack, flat_fn, fake_flat_args, flat_args_descs, aot_config, fake_mode, *args, **kwargs)
+
+
+def _digest(original: Callable[..., str], pickler: Any, obj: object) -> str:
+    digest, current = original(pickler, obj), call.get()
+    if (
+        current
+        and current.renumbering
+        and isinstance(pickler, AOTAutogradCachePickler)
+        and not current.digests[0]
+    ):
+        pickler.persistent_id = current.renumbering.replacement
+        current.digests = digest, original(pickler, obj)
+    return digest
 
 
 def _delivered() -> Result | None:
@@ -105,6 +127,7 @@ _AOT_STATE = ("stack", "flat_fn", "fake_flat_args", "flat_args_descs", "aot_conf
 HOOKS = [
     Hook("torch._functorch.aot_autograd:create_aot_state", _AOT_STATE, _start_tracing),
     Hook("torch._functorch._aot_autograd.autograd_cache:autograd_cache_key", (), _autograds_key),
+    Hook(_CODECACHE + "FxGraphCachePickler.get_hash", ("self", "obj"), _digest),
     Hook(_CODECACHE + "GuardedCache.find_guarded_entry", ("cls", "key", "local", "remote_cache"), _find),
     Hook(_CODECACHE + "FxGraphCache.load_with_key", ("key",), _load_graph),
 ]

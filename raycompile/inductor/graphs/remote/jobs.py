@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.traits import uses_gpu
 from raycompile.inductor.graphs import graph_keys
-from raycompile.inductor.graphs.remote import device_facts, eligibility, snapshot
+from raycompile.inductor.graphs.remote import device_facts, eligibility, gpu_index, snapshot
 from raycompile.inductor.graphs.remote.process_state import Probed, ProcessState
 from raycompile.inductor.kernels import cpp_jobs
 from raycompile.jobs import environment
@@ -42,12 +42,21 @@ class Miss(NamedTuple):
     aot_config: Any
     fake_mode: Any
 
+    key: str
+    """AOTAutograd's key, as it would be for the graph of the job. It is empty if there is none."""
+
+    renumbering: gpu_index.Renumbering | None
+    """From the GPU's index here to that in the job, if the two are to differ."""
+
 
 class Kernel(NamedTuple):
     name: str
 
     call: str
     """The call of ``async_compile`` that defines it in the generated module."""
+
+    def for_gpu(self, index: int) -> "Kernel":
+        return self._replace(call=gpu_index.Renumbering(device_facts.STAND_IN, index).text(self.call))
 
 
 class Result(NamedTuple):
@@ -65,34 +74,39 @@ class Result(NamedTuple):
     memory_estimates: list[tuple[str, Any]]
     """For each graph: its kind, and the arguments of Inductor's signpost."""
 
+    def for_gpu(self, index: int) -> "Result":
+        """From the result of a job for the stand-in. Raises CompileHereError."""
+        autograds, inductors = gpu_index.entries_for(index, self.autograds_entry, self.inductors_entries)
+        return self._replace(autograds_entry=autograds, inductors_entries=inductors)
 
-def toolchain(gpu_index: int | None) -> Toolchain:
+
+def toolchain(gpu: int | None) -> Toolchain:
     """For the GPU with this index, or else for the CPU, which C++ asks behind Inductor's back."""
     env = environment.travelling("graph", os.environ)
-    if gpu_index is None:
+    if gpu is None:
         names, places = ("compiler", "CPU flags"), cpp_jobs.usual_places()
     else:
         names, places = ("triton", "C compiler"), Places.here()
-        env[environment.GPU_MODEL_VARIABLE] = device_facts.model_of(gpu_index)
+        env[environment.GPU_MODEL_VARIABLE] = device_facts.model_of(gpu)
     return replace(Toolchain.describe("graph", (*_FACTS, *names), env, places), memory=_ACTOR_BYTES)
 
 
 def job(compilation: Compilation, name: str, graph: GraphModule, miss: Miss) -> Job:
     """Raises graph_keys.NoKeyError, or whatever pickling does."""
     is_for_gpu = uses_gpu(miss.fake_inputs) or bool(eligibility.accelerators(graph))
-    stored_as = graph_keys.in_store(compilation, miss.aot_config.cache_info.cache_key)
+    _, *additions = graph_keys.in_store(compilation, miss.aot_config.cache_info.cache_key)
     # Guards come from the example's sizes, so another example may need other code.
     hints = [it.node.hint for it in miss.fake_inputs if isinstance(it, torch.SymInt)]
     digest = graph_keys.of_compiler(compilation, miss.aot_config, is_for_gpu)
+    gpu = device_facts.Gpu.here(as_stand_in=miss.renumbering is not None) if is_for_gpu else None
     dumped = snapshot.dumps(
-        snapshot.Setting(
-            ProcessState.capture(), Probed.here(is_for_gpu), device_facts.Gpu.here() if is_for_gpu else None
-        ),
+        snapshot.Setting(ProcessState.capture(), Probed.here(is_for_gpu), gpu),
         snapshot.Snapshot(graph, list(miss.fake_inputs), digest, recorder.is_on),
         miss.fake_mode,
+        miss.renumbering,
     )
     tools = toolchain(torch.cuda.current_device() if is_for_gpu else None)
-    key = tools.key(compilation.settings.namespace_or_user, stored_as, hints, recorder.is_on)
+    key = tools.key(compilation.settings.namespace_or_user, miss.key, additions, hints, recorder.is_on)
     return Job(key, name, tools, GraphBuild(dumped, graph.code))
 
 

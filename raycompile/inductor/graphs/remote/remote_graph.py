@@ -20,7 +20,7 @@ from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.context import bound
 from raycompile.inductor.core.tasks import Compiled, Task
 from raycompile.inductor.graphs import cache, graph_keys
-from raycompile.inductor.graphs.remote import eligibility, hooks, jobs, padding
+from raycompile.inductor.graphs.remote import eligibility, gpu_index, hooks, jobs, padding
 from raycompile.inductor.graphs.remote.eligibility import CompileHereError
 from raycompile.inductor.graphs.remote.jobs import Kernel, Miss, Result
 from raycompile.inductor.kernels import cpp_hooks
@@ -61,6 +61,7 @@ class RemoteGraph:
         self._key = ""
         self._fake_inputs: Sequence[object] = ()
         self._job: Job | None = None
+        self._renumbering: gpu_index.Renumbering | None = None
         self._paddings: dict[str, bool] = {}
         self._has_wrong_guess = False
         self._result: Result | None = None
@@ -79,8 +80,9 @@ class RemoteGraph:
                     return
             raise _Postponed
 
+        self._renumbering = gpu_index.to_stand_in(self._task.graph, self._task.inputs)
         with contextlib.suppress(_Postponed):
-            self._compile(hooks.Call(on_miss))
+            self._compile(hooks.Call(on_miss, renumbering=self._renumbering))
 
     def compile_here(self, because: CompileHereError) -> None:
         """The reason is counted only if no cache has the graph."""
@@ -135,7 +137,7 @@ class RemoteGraph:
     def _submit(self, miss: Miss) -> None:
         compilation, task = self._compilation, self._task
         eligibility.check_graph(compilation, task.graph, miss.fake_inputs)
-        if miss.aot_config.cache_info is None:
+        if not miss.key:
             raise CompileHereError("graph_cannot_be_sent", "AOTAutograd has no key for it")
         try:
             job = jobs.job(compilation, task.name, task.graph, miss)
@@ -176,9 +178,10 @@ class RemoteGraph:
         for matmul, pads in result.paddings.items():
             self._check_padding(matmul, pads)
         if not self._has_wrong_guess:
-            self._result, self.stage = result, Stage.ARRIVED
             for kernel in result.kernels:
                 self._start_kernel(kernel)
+            self._result = result.for_gpu(self._renumbering.old) if self._renumbering else result
+            self.stage = Stage.ARRIVED
 
     def _check_padding(self, matmul: str, pads: bool) -> None:
         if matmul not in self._paddings:
@@ -190,6 +193,7 @@ class RemoteGraph:
         if kernel in self._kernels:
             return
         self._kernels.add(kernel)
+        kernel = kernel.for_gpu(self._renumbering.old) if self._renumbering else kernel
         if kernel.call.startswith(cpp_hooks.KERNEL_CALL):
             cpp_hooks.start_ahead(*kernel)
         elif kernel.call.startswith("async_compile.triton("):
@@ -202,6 +206,8 @@ class RemoteGraph:
     def _on_failure(self, error: Exception) -> None:
         if isinstance(error, BuildInProcessError):
             self._keep_here(error.reason)
+        elif isinstance(error, CompileHereError):
+            self._keep_here(error.reason, str(error))
         elif isinstance(error, RejectedKernelError):
             self._keep_here(error.outcome.error_type, str(error))
         elif isinstance(error, WorkerCrashError | CompileTimeoutError):

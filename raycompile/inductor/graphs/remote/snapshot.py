@@ -17,6 +17,7 @@ from torch.fx.node import map_aggregate
 
 from raycompile.inductor.graphs.fingerprint import is_users_code
 from raycompile.inductor.graphs.remote.device_facts import Gpu
+from raycompile.inductor.graphs.remote.gpu_index import Renumbering
 from raycompile.inductor.graphs.remote.process_state import Probed, ProcessState
 
 # These hold Dynamo's own objects, or the user's.
@@ -48,10 +49,12 @@ class Setting:
     gpu: Gpu | None
 
 
-def dumps(setting: Setting, snapshot: Snapshot, fake_mode: FakeTensorMode) -> bytes:
+def dumps(
+    setting: Setting, snapshot: Snapshot, fake_mode: FakeTensorMode, renumbering: Renumbering | None
+) -> bytes:
     """Raises if the graph holds real data, or anything of the user's own."""
     shapes = {name: it for name, it in vars(fake_mode.shape_env).items() if name not in _DRIVERS_SHAPE_FIELDS}
-    pickler = _Pickler(stream := io.BytesIO())
+    pickler = _Pickler(stream := io.BytesIO(), renumbering)
     for part in (setting, (shapes, fake_mode.allow_non_fake_inputs), snapshot):
         pickler.dump(part)
     return stream.getvalue()
@@ -74,8 +77,8 @@ class Reader(pickle.Unpickler):
         with torch._dispatch.python.enable_python_dispatcher(), self.fake_mode.shape_env.suppress_guards():
             return self.load()  # type: ignore[no-any-return]
 
-    def persistent_load(self, name: str) -> object:
-        return self.fake_mode.shape_env if name == _SHAPE_ENV else self
+    def persistent_load(self, value: object) -> object:
+        return self.fake_mode.shape_env if value == _SHAPE_ENV else self if value == _UNPICKLER else value
 
     def fake(self, form: "_TensorForm") -> FakeTensor:
         with torch.inference_mode(form.is_inference), torch.no_grad():
@@ -134,8 +137,16 @@ class _TheReader:
 
 
 class _Pickler(pickle.Pickler):
-    def persistent_id(self, value: object) -> str | None:
-        return _UNPICKLER if value is _TheReader else _SHAPE_ENV if type(value) is ShapeEnv else None
+    def __init__(self, stream: io.BytesIO, renumbering: Renumbering | None) -> None:
+        super().__init__(stream)
+        self._renumbering = renumbering
+
+    def persistent_id(self, value: object) -> object:
+        if value is _TheReader:
+            return _UNPICKLER
+        if type(value) is ShapeEnv:
+            return _SHAPE_ENV
+        return self._renumbering and self._renumbering.replacement(value)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -275,11 +275,11 @@ def test_whether_to_pad_is_timed_here_and_a_wrong_guess_is_sent_again(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "resnet"])
-def test_a_gpus_code_is_made_without_a_gpu(cluster, family):
+def test_a_gpus_code_is_made_without_a_gpu_and_once_for_all_ranks(cluster, family):
     pytest.importorskip("triton")
     script = [sys.executable, "-m", "tests.support.stub_driver", family]
     env = os.environ | {"RAYCOMPILE_ADDRESS": cluster.address}
     found = json.loads(subprocess.run(script, env=env, check=True, stdout=subprocess.PIPE).stdout)
-    assert found["raycompile"] == found["inductor"]
+    assert found["raycompile"] == found["inductor"] != found["first rank"]
     assert ["@triton.jit" in module for module in found["raycompile"]] == [True, True]
-    assert (found["stats"]["graphs_ahead"], found["stats"]["fallback_reasons"]) == (1, {})
+    assert [found["stats"][it] for it in ("graphs_remote", "graphs_ahead", "fallback_reasons")] == [1, 2, {}]

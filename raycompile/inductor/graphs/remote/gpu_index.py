@@ -1,0 +1,88 @@
+"""Lets ranks share a graph job whichever GPU each has, though torch writes its index into keys and code.
+
+A job names a stand-in for the asker's GPU, and each asker writes its own index into the result. The stand-in
+is an index that few machines have, so a mention that was overlooked cannot pass for another rank's GPU.
+"""
+
+import io
+import pickle
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor.codecache import code_hash
+from torch.fx import GraphModule
+
+from raycompile.inductor.core.traits import all_nodes, uses_gpu
+from raycompile.inductor.graphs.remote.device_facts import STAND_IN
+from raycompile.inductor.graphs.remote.eligibility import CompileHereError, accelerators
+
+# What comes before a GPU's index, in FX's code and in Inductor's.
+_BEFORE_INDEX = "|".join(
+    (
+        *("cuda:", "type='cuda', index=", "semaphores_cuda_", r"\bstream", r"\braw_stream"),
+        *(r"_DeviceGuard\(", r"set_device\(", r"get_raw_stream\("),
+    )
+)
+_MAY_NAME_STAND_IN = re.compile(rf"(?i)(?:device|stream|generators)\w*[(\[=]{STAND_IN}\b")
+
+
+class Renumbering(NamedTuple):
+    old: int
+    new: int
+
+    def text(self, text: str) -> str:
+        return re.sub(rf"({_BEFORE_INDEX}){self.old}\b", rf"\g<1>{self.new}", text)
+
+    def replacement(self, value: object) -> object:
+        """For use as a pickler's ``persistent_id``. It is None for a value that does not name the GPU."""
+        if isinstance(value, torch.device) and value == torch.device("cuda", self.old):
+            return torch.device("cuda", self.new)
+        if type(value) is str and str(self.old) in value and (changed := self.text(value)) != value:
+            return changed
+        return None
+
+
+def to_stand_in(graph: GraphModule, inputs: Any) -> Renumbering | None:
+    """None for the CPU, and for a graph with ``x.to(3)``, where the index looks like any other number."""
+    if not (uses_gpu(inputs) or accelerators(graph)):
+        return None
+    for node in all_nodes(graph):
+        devices = node.args[1:2] if node.target in ("to", "cuda") else ()
+        if any(type(it) is int for it in (*devices, node.kwargs.get("device"))):
+            return None
+    return Renumbering(torch.cuda.current_device(), STAND_IN)
+
+
+def entries_for(index: int, autograds: bytes, inductors: dict[str, bytes]) -> tuple[bytes, dict[str, bytes]]:
+    """The cache entries of a job for the stand-in, as they would be for the GPU with this index.
+
+    Inductor's get new keys, since the ranks of a node share a cache folder. Raises CompileHereError.
+    """
+    keys = {key: f"{key}gpu{index}" for key in inductors}
+    renumbering, renumbered = Renumbering(STAND_IN, index), {}
+    for key, content in inductors.items():
+        entry = _load(content, renumbering, keys)
+        if index != STAND_IN and (found := _MAY_NAME_STAND_IN.search(entry.source_code)):
+            raise CompileHereError("graph_did_not_load", f"its code may name a GPU in {found[0]}")
+        if getattr(entry, "_serialized_original_gm", None):
+            raise CompileHereError("graph_did_not_load", "it holds a pickled graph that names a GPU")
+        entry.cache_key = code_hash(entry.source_code.strip())
+        entry.device_idxs = type(entry.device_idxs)(index for _ in entry.device_idxs)
+        renumbered[keys[key]] = pickle.dumps(entry)
+    return pickle.dumps(_load(autograds, renumbering, keys)), renumbered
+
+
+def _load(content: bytes, renumbering: Renumbering, keys: dict[str, str]) -> Any:
+    """Only a pickler is shown every part of an object, so the entry is pickled once more."""
+
+    class Replacer(pickle.Pickler):
+        def persistent_id(self, value: object) -> object:
+            return keys[value] if type(value) is str and value in keys else renumbering.replacement(value)
+
+    class Loader(pickle.Unpickler):
+        def persistent_load(self, replacement: object) -> object:
+            return replacement
+
+    Replacer(stream := io.BytesIO()).dump(pickle.loads(content))
+    return Loader(io.BytesIO(stream.getvalue())).load()
