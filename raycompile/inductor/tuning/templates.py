@@ -97,15 +97,13 @@ class _ChoiceSets(FeatureState):
 
 def _priority(choice: ChoiceCaller) -> Priority:
     """ptxas takes many times longer when each thread holds a large part of the accumulator."""
-    if pretuning.get():
-        return Priority.SPECULATIVE
     tile = re.findall(r"\bBLOCK_[MN]=(\d+)", choice.description)
     return (
         Priority.SLOW if math.prod(map(int, tile)) >= _SLOW_TILE * choice.bmreq.num_warps else Priority.NEEDED
     )
 
 
-def _start_candidate(compilation: Compilation, choice: ChoiceCaller) -> _Candidate | None:
+def _start_candidate(compilation: Compilation, choice: ChoiceCaller, is_early: bool) -> _Candidate | None:
     # A subgraph's request cannot even be looked at.
     if not isinstance(choice, (select_algorithm.ExternKernelCaller, select_algorithm.TritonTemplateCaller)):
         return None
@@ -120,24 +118,24 @@ def _start_candidate(compilation: Compilation, choice: ChoiceCaller) -> _Candida
         if not triton_builds.can_send(compilation, kernel):
             return None
         (only_config,) = kernel.configs or [result.config for result in kernel.compile_results]
+        priority = Priority.SPECULATIVE if is_early else _priority(choice)
         with building_candidates():
-            binary = triton_builds.start(compilation, kernel, only_config, _priority(choice))
+            binary = triton_builds.start(compilation, kernel, only_config, priority)
     except Exception:  # Inductor repeats this step, and raises the error itself.
         log.debug("cannot make a job of %s", choice, exc_info=True)
         return None
     return _Candidate(choice.description, request, kernel, binary)
 
 
-def _start(compilation: Compilation, name: str, choices: Sequence[ChoiceCaller]) -> ChoiceSet:
+def _start(
+    compilation: Compilation, name: str, choices: Sequence[ChoiceCaller], ahead: Ahead | None
+) -> ChoiceSet:
     # Builds for the backward graph must go on after the forward graph's compilation has closed.
-    builder = (
-        Compilation(compilation.settings) if (is_early := pretuning.get() is Ahead.TUNING) else compilation
-    )
-    candidates = {
-        choice.hash_key(): candidate for choice in choices if (candidate := _start_candidate(builder, choice))
-    }
-    choice_set = ChoiceSet({choice.hash_key() for choice in choices}, candidates, _obstacle.get())
-    if pretuning.get() is Ahead.BUILDS:
+    builder = Compilation(compilation.settings) if ahead is Ahead.TUNING else compilation
+    started = {it.hash_key(): _start_candidate(builder, it, is_early=ahead is not None) for it in choices}
+    candidates = {key: candidate for key, candidate in started.items() if candidate}
+    choice_set = ChoiceSet(set(started), candidates, _obstacle.get())
+    if ahead is Ahead.BUILDS:
         return choice_set
     if len(candidates) < len(choice_set.members) or getattr(choices[0], "_benchmark_with_cudagraphs", False):
         return replace(choice_set, obstacle="cannot_be_sent")
@@ -151,7 +149,7 @@ def _start(compilation: Compilation, name: str, choices: Sequence[ChoiceCaller])
         decision = Decision(
             compilation, lease, choice_set.key, name, lambda it: _time_all(it, list(candidates.values()))
         )
-        decision.is_speculative = is_early
+        decision.is_speculative = ahead is not None
         choice_set.decision = compilation.state(Decisions).by_key.get(choice_set.key) or decision.start(
             filter(None, builds)
         )
@@ -242,15 +240,14 @@ def _make_precompile_fn(
     if compilation is None or compilation.is_serial or compilation.is_timing or not _is_on_gpu(choices):
         return original(cache, choices, name, inputs_key, *args, **kwargs)
     timings_key = str(kwargs.get("benchmark_inputs_key") or inputs_key)
+    ahead = pretuning.get()
     choice_sets = (
-        []
-        if pretuning.get()
-        else compilation.state(_ChoiceSets).by_inputs.setdefault((name, timings_key), [])
+        [] if ahead else compilation.state(_ChoiceSets).by_inputs.setdefault((name, timings_key), [])
     )
     choice_set = _find(choice_sets, choices)
     if choice_set is None and len(cache.lookup(choices, name, timings_key, benchmark=None)) < len(choices):
-        choice_sets.append(choice_set := _start(compilation, name, choices))
-    if pretuning.get():
+        choice_sets.append(choice_set := _start(compilation, name, choices, ahead))
+    if ahead:
         raise CandidatesStarted
     candidates = choice_set.candidates if choice_set else {}
     others = [choice for choice in choices if choice.hash_key() not in candidates]

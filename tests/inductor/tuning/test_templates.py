@@ -209,10 +209,10 @@ def test_the_first_gemms_are_built_during_the_graphs_passes(timing_log, monkeypa
     def layers(x, weight, bias, unaligned):
         return torch.addmm(bias, x, weight.t()) @ unaligned
 
-    def start(compilation, name, choices, start=templates._start):
-        choice_set = start(compilation, name, choices)
+    def start(compilation, name, choices, ahead, start=templates._start):
+        choice_set = start(compilation, name, choices, ahead)
         hashes = {it.binary.hash for it in choice_set.candidates.values() if it.binary}
-        started.append((templates.pretuning.get(), hashes))
+        started.append((ahead, hashes))
         return choice_set
 
     monkeypatch.setattr(templates, "_start", start)
