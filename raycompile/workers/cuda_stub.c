@@ -28,3 +28,8 @@ int cuDevicePrimaryCtxGetState(int index, unsigned *flags, int *is_active) {
     *is_active = 1;
     return SUCCESS;
 }
+
+/* A random generator asks whether a CUDA graph is being recorded. No other output is read if none is. */
+int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return SUCCESS; }
+int cudaStreamGetCaptureInfo(void *stream, int *status) { return cudaStreamIsCapturing(stream, status); }
+int cudaStreamGetCaptureInfo_v2(void *stream, int *status) { return cudaStreamIsCapturing(stream, status); }

@@ -5,6 +5,7 @@ Autograd needs CUDA's answers from before torch is imported, so this is a proces
 """
 
 import json
+import pickle
 import struct
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from raycompile.workers.cuda_stub import CudaStub
 FOR_CUDA_STUB = b"NVIDIA H100".ljust(360, b"\0") + struct.pack("ii", 9, 0)
 
 
-def main(family, folder):
+def main(folder, family, *extras):
     stub = CudaStub(folder)
     stub.describe(FOR_CUDA_STUB, 0)
     import pytest
@@ -27,6 +28,7 @@ def main(family, folder):
 
     import raycompile
     from raycompile.inductor.graphs import fingerprint
+    from raycompile.inductor.graphs.remote import device_facts, jobs
     from raycompile.inductor.worker import cpu_constants
     from tests.support import fake_gpu
     from tests.support.checks import comparable
@@ -35,6 +37,7 @@ def main(family, folder):
     patterns = joint_graph.lazy_init
     fake_gpu.install(patch := pytest.MonkeyPatch())
     patch.setattr(joint_graph, "lazy_init", patterns)
+    patch.setattr(torch.cuda, "default_generators", device_facts.Generators())
     patch.setattr(fingerprint, "STOCK", {*fingerprint.STOCK, "tests"})
     for hook in cpu_constants.HOOKS:
         hook.install()
@@ -42,6 +45,9 @@ def main(family, folder):
 
     make, make_inputs = FAMILIES[family]
     model, inputs = make().bfloat16(), make_inputs()
+    if "checkpointed" in extras:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # That hook breaks the graph.
 
     def code(backend, index):
         stub.describe(FOR_CUDA_STUB, index)
@@ -61,11 +67,16 @@ def main(family, folder):
             fake_gpu.compile_call(lambda: model(**fakes).last_hidden_state, backend)
         return list(map(comparable, modules))
 
+    results, renumber = [], jobs.Result.for_gpu
+    patch.setattr(jobs.Result, "for_gpu", lambda *args: results.append(renumber(*args)) or results[-1])
     with fresh_cache():
         found = {"inductor": code("inductor", 3)}
     with fresh_cache():
         found |= {"first rank": code("raycompile", 0), "raycompile": code("raycompile", 3)}
-    print(json.dumps({**found, "stats": vars(raycompile.stats())}))
+    generators = [
+        pickle.loads(it.autograds_entry).runtime_metadata.graphsafe_rng_state_index for it in results
+    ]
+    print(json.dumps({**found, "generators": generators, "stats": vars(raycompile.stats())}))
 
 
 def _on_gpu(tensor, index):
@@ -78,4 +89,4 @@ def _on_gpu(tensor, index):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1], scratch)
+        main(scratch, *sys.argv[1:])

@@ -6,6 +6,7 @@ import torch
 from torch._functorch import config as functorch_config
 from torch._inductor import config
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 _WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
 
@@ -31,6 +32,12 @@ def is_from_dynamo(graph: object) -> bool:
 
 def uses_gpu(inputs: Iterable[object]) -> bool:
     return any(isinstance(value, torch.Tensor) and value.is_cuda for value in inputs)
+
+
+def accelerators(graph: GraphModule) -> set[torch.device]:
+    """Those of Dynamo's graph or a traced one. It may make tensors on a GPU without having an input there."""
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes])
+    return {it.device for it in values if isinstance(it, torch.Tensor) and not (it.is_cpu or it.is_meta)}
 
 
 def tunes_widely() -> bool:

@@ -25,7 +25,7 @@ from torch.utils._triton import has_triton_package
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context, torch_flags
 from raycompile.inductor.core.compilation import Compilation, FeatureState
-from raycompile.inductor.core.traits import all_nodes
+from raycompile.inductor.core.traits import accelerators, all_nodes
 from raycompile.inductor.graphs import registered
 from raycompile.inductor.graphs.fingerprint import fingerprint, is_users_code
 from raycompile.inductor.graphs.registered import Addition, holds_users_code
@@ -89,7 +89,7 @@ def is_latest(key: str) -> bool:
 
 
 def in_store(compilation: Compilation, key: str) -> tuple[object, ...]:
-    """``key``, by which torch knows an entry, then our additions. Raises NoKeyError if none will do."""
+    """The whole key of an entry, which starts with torch's ``key``. Raises NoKeyError if there is none."""
     if is_latest(key) and _latest.obstacle is not None:
         raise NoKeyError(_latest.obstacle.reason, str(_latest.obstacle))
     return (
@@ -189,11 +189,18 @@ def _groups() -> dict[str, object]:
     }
 
 
+def _gpus_of_no_input(graph: GraphModule, inputs: Sequence[object]) -> list[str]:
+    """torch's key has the devices of the inputs, and not which GPU ``x.cuda()`` means."""
+    known = {it.device for it in inputs if isinstance(it, torch.Tensor)}
+    return sorted(map(str, accelerators(graph) - known))
+
+
 # Inductor's entries.
 
 
-def _facts_of_traced(graph: GraphModule) -> Iterator[object]:
+def _facts_of_traced(graph: GraphModule, inputs: Sequence[object]) -> Iterator[object]:
     """A graph's code names its operators and process groups, and says nothing of what they are."""
+    yield from _gpus_of_no_input(graph, inputs)
     groups, has_collectives = _groups(), False
     for node in all_nodes(graph):
         arguments = _leaves(node.args, node.kwargs)
@@ -233,6 +240,7 @@ def _passes_may_read_the_rank() -> bool:
 def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
     """Tracing a DTensor writes this rank's place in the mesh into the traced graphs."""
     graph = getattr(graph, "gm", graph)  # Compiled autograd wraps its graphs.
+    yield from _gpus_of_no_input(graph, inputs)
     used = {id(it): it for it in (*_leaves(*inputs), *_used_by(graph))}
     values = [getattr(it, "real_obj", it) if _is_opaque(it) else it for it in used.values()]
     if any(map(_is_distributed, values)) and (groups := _groups()):
@@ -324,7 +332,9 @@ def _inductors_key(
     **kwargs: object,
 ) -> Any:
     key, details = original(gm, example_inputs, *args, **kwargs)
-    return key if context.current() is None else _extend(key, gm, _facts_of_traced(gm)), details
+    return key if context.current() is None else _extend(
+        key, gm, _facts_of_traced(gm, example_inputs)
+    ), details
 
 
 def _autograds_key(

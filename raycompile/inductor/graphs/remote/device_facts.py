@@ -36,7 +36,7 @@ def model_of(index: int) -> str:
 
 
 class Gpu(NamedTuple):
-    """The asker's current GPU. Only what is asked during a job is here, and the rest in ``model_of``."""
+    """The asker's current GPU, under the index that its job gives it. ``model_of`` has the other facts."""
 
     number: int
     visible: int
@@ -75,7 +75,9 @@ class FakeCuda:
         for name, answer in answers.items():
             setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         vars(torch.cuda).update(
-            current_device=lambda: self._gpu.number, device_count=lambda: self._gpu.visible
+            current_device=lambda: self._gpu.number,
+            device_count=lambda: self._gpu.visible,
+            default_generators=Generators(),
         )
         vars(torch._subclasses.fake_tensor).update(init_gpu_context=self._check_device)
         vars(torch._utils_internal).update(
@@ -92,6 +94,8 @@ class FakeCuda:
         )
 
     def become(self, gpu: Gpu) -> None:
+        if gpu.number != self._gpu.number:
+            torch._subclasses.FakeTensorMode.cache_clear()  # It remembers which GPU "cuda" was.
         self._gpu = gpu
         self._stub.describe(gpu.for_cuda, gpu.number)
 
@@ -99,6 +103,13 @@ class FakeCuda:
         """Each new fake tensor comes by here. For the asker, a copy to that GPU might be no copy at all."""
         if device.index not in (None, self._gpu.number):
             refuse(f"the GPU {device}")
+
+
+class Generators:
+    """A checkpointed block with attention or dropout takes generators. Tracing draws nothing from them."""
+
+    def __getitem__(self, index: int) -> torch.Generator:
+        return torch.Generator(f"cuda:{index}")
 
 
 class _TritonDriver(SimpleNamespace):

@@ -8,10 +8,9 @@ import torch
 from torch._guards import TracingContext
 from torch._inductor import config
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
 from raycompile.inductor.core.compilation import Compilation
-from raycompile.inductor.core.traits import all_nodes, all_steps, runs_collectives, tunes_widely
+from raycompile.inductor.core.traits import accelerators, all_nodes, all_steps, runs_collectives, tunes_widely
 from raycompile.inductor.graphs import graph_keys, registered
 from raycompile.jobs.protocol import SPARE_FROM_CORES
 from raycompile.system import machine
@@ -86,12 +85,6 @@ def _has_spare_cores(compilation: Compilation) -> bool:
     if (status := compilation.builds.client.status) is not None:
         return status.has_spare_cores
     return machine.cores_per_rank() * machine.ranks_here() >= SPARE_FROM_CORES
-
-
-def accelerators(graph: GraphModule) -> set[torch.device]:
-    """A graph may make tensors on a GPU without having an input there."""
-    values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
-    return {it.device for it in values if isinstance(it, torch.Tensor) and not (it.is_cpu or it.is_meta)}
 
 
 def check_graph(compilation: Compilation, graph: GraphModule, fake_inputs: Sequence[object]) -> None:

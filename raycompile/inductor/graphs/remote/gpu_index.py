@@ -7,22 +7,23 @@ is an index that few machines have, so a mention that was overlooked cannot pass
 import io
 import pickle
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import config
 from torch._inductor.codecache import code_hash
 from torch.fx import GraphModule
 
 from raycompile.inductor.core.traits import all_nodes, uses_gpu
 from raycompile.inductor.graphs.remote.device_facts import STAND_IN
-from raycompile.inductor.graphs.remote.eligibility import CompileHereError, accelerators
+from raycompile.inductor.graphs.remote.eligibility import CompileHereError
 
-# What comes before a GPU's index, in FX's code and in Inductor's.
-_BEFORE_INDEX = "|".join(
-    (
-        *("cuda:", "type='cuda', index=", "semaphores_cuda_", r"\bstream", r"\braw_stream"),
-        *(r"_DeviceGuard\(", r"set_device\(", r"get_raw_stream\("),
-    )
+# What comes before a GPU's index: in any graph, and in the code that Inductor writes.
+_IN_GRAPHS = "cuda:|type='cuda', index="
+_IN_CODE = (
+    _IN_GRAPHS + r"|_DeviceGuard\(|set_device\(|get_raw_stream\(|default_generators\["
+    r"|\bstream|\braw_stream|semaphores_cuda_"
 )
 _MAY_NAME_STAND_IN = re.compile(rf"(?i)(?:device|stream|generators)\w*[(\[=]{STAND_IN}\b")
 
@@ -31,8 +32,11 @@ class Renumbering(NamedTuple):
     old: int
     new: int
 
+    after: str
+    """A pattern for the text that comes before the index."""
+
     def text(self, text: str) -> str:
-        return re.sub(rf"({_BEFORE_INDEX}){self.old}\b", rf"\g<1>{self.new}", text)
+        return re.sub(rf"({self.after}){self.old}\b", rf"\g<1>{self.new}", text)
 
     def replacement(self, value: object) -> object:
         """For use as a pickler's ``persistent_id``. It is None for a value that does not name the GPU."""
@@ -43,15 +47,20 @@ class Renumbering(NamedTuple):
         return None
 
 
-def to_stand_in(graph: GraphModule, inputs: Any) -> Renumbering | None:
-    """None for the CPU, and for a graph with ``x.to(3)``, where the index looks like any other number."""
-    if not (uses_gpu(inputs) or accelerators(graph)):
+def to_stand_in(graph: GraphModule, inputs: Sequence[object]) -> Renumbering | None:
+    """None if the job is to have the real index, since the key or the result would hold it out of reach."""
+    # With that option, an entry holds a graph that is pickled already.
+    if not uses_gpu(inputs) or getattr(config, "wrap_inductor_compiled_regions", False):
         return None
     for node in all_nodes(graph):
         devices = node.args[1:2] if node.target in ("to", "cuda") else ()
-        if any(type(it) is int for it in (*devices, node.kwargs.get("device"))):
+        if any(type(it) is int for it in (*devices, node.kwargs.get("device"))):  # As in x.to(3).
             return None
-    return Renumbering(torch.cuda.current_device(), STAND_IN)
+    return Renumbering(torch.cuda.current_device(), STAND_IN, _IN_GRAPHS)
+
+
+def from_stand_in(index: int) -> Renumbering:
+    return Renumbering(STAND_IN, index, _IN_CODE)
 
 
 def entries_for(index: int, autograds: bytes, inductors: dict[str, bytes]) -> tuple[bytes, dict[str, bytes]]:
@@ -60,17 +69,18 @@ def entries_for(index: int, autograds: bytes, inductors: dict[str, bytes]) -> tu
     Inductor's get new keys, since the ranks of a node share a cache folder. Raises CompileHereError.
     """
     keys = {key: f"{key}gpu{index}" for key in inductors}
-    renumbering, renumbered = Renumbering(STAND_IN, index), {}
+    renumbering, renumbered = from_stand_in(index), {}
     for key, content in inductors.items():
         entry = _load(content, renumbering, keys)
         if index != STAND_IN and (found := _MAY_NAME_STAND_IN.search(entry.source_code)):
             raise CompileHereError("graph_did_not_load", f"its code may name a GPU in {found[0]}")
-        if getattr(entry, "_serialized_original_gm", None):
-            raise CompileHereError("graph_did_not_load", "it holds a pickled graph that names a GPU")
         entry.cache_key = code_hash(entry.source_code.strip())
         entry.device_idxs = type(entry.device_idxs)(index for _ in entry.device_idxs)
         renumbered[keys[key]] = pickle.dumps(entry)
-    return pickle.dumps(_load(autograds, renumbering, keys)), renumbered
+    entry = _load(autograds, renumbering, keys)
+    if entry.runtime_metadata.graphsafe_rng_state_index is not None:
+        entry.runtime_metadata.graphsafe_rng_state_index = index
+    return pickle.dumps(entry), renumbered
 
 
 def _load(content: bytes, renumbering: Renumbering, keys: dict[str, str]) -> Any:

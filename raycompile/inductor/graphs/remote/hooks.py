@@ -36,10 +36,10 @@ class Call:
     result: Result | None = None
 
     renumbering: Renumbering | None = None
-    """What a job would do to the GPU's index."""
+    """From the GPU's index to the stand-in, if a job would use that."""
 
     digests: tuple[str, str] = ("", "")
-    """torch's digest in AOTAutograd's key, as it is and as it would be after that."""
+    """torch's digest in AOTAutograd's key: with the real index, and with the stand-in."""
 
 
 call: ContextVar[Call | None] = ContextVar("raycompile_call", default=None)
@@ -64,6 +64,7 @@ def _start_tracing(
 
 
 def _digest(original: Callable[..., str], pickler: Any, obj: object) -> str:
+    """A job's key must be the same on every GPU, so AOTAutograd's is hashed again with the stand-in."""
     digest, current = original(pickler, obj), call.get()
     if (
         current

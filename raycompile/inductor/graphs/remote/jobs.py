@@ -14,9 +14,9 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.fx import GraphModule
 
 from raycompile.inductor.core.compilation import Compilation
-from raycompile.inductor.core.traits import uses_gpu
+from raycompile.inductor.core.traits import accelerators, uses_gpu
 from raycompile.inductor.graphs import graph_keys
-from raycompile.inductor.graphs.remote import device_facts, eligibility, gpu_index, snapshot
+from raycompile.inductor.graphs.remote import device_facts, gpu_index, snapshot
 from raycompile.inductor.graphs.remote.process_state import Probed, ProcessState
 from raycompile.inductor.kernels import cpp_jobs
 from raycompile.jobs import environment
@@ -56,7 +56,7 @@ class Kernel(NamedTuple):
     """The call of ``async_compile`` that defines it in the generated module."""
 
     def for_gpu(self, index: int) -> "Kernel":
-        return self._replace(call=gpu_index.Renumbering(device_facts.STAND_IN, index).text(self.call))
+        return self._replace(call=gpu_index.from_stand_in(index).text(self.call))
 
 
 class Result(NamedTuple):
@@ -93,8 +93,8 @@ def toolchain(gpu: int | None) -> Toolchain:
 
 def job(compilation: Compilation, name: str, graph: GraphModule, miss: Miss) -> Job:
     """Raises graph_keys.NoKeyError, or whatever pickling does."""
-    is_for_gpu = uses_gpu(miss.fake_inputs) or bool(eligibility.accelerators(graph))
-    _, *additions = graph_keys.in_store(compilation, miss.aot_config.cache_info.cache_key)
+    is_for_gpu = uses_gpu(miss.fake_inputs) or bool(accelerators(graph))
+    _, *rest_of_key = graph_keys.in_store(compilation, miss.aot_config.cache_info.cache_key)
     # Guards come from the example's sizes, so another example may need other code.
     hints = [it.node.hint for it in miss.fake_inputs if isinstance(it, torch.SymInt)]
     digest = graph_keys.of_compiler(compilation, miss.aot_config, is_for_gpu)
@@ -106,7 +106,7 @@ def job(compilation: Compilation, name: str, graph: GraphModule, miss: Miss) -> 
         miss.renumbering,
     )
     tools = toolchain(torch.cuda.current_device() if is_for_gpu else None)
-    key = tools.key(compilation.settings.namespace_or_user, miss.key, additions, hints, recorder.is_on)
+    key = tools.key(compilation.settings.namespace_or_user, miss.key, rest_of_key, hints, recorder.is_on)
     return Job(key, name, tools, GraphBuild(dumped, graph.code))
 
 

@@ -24,11 +24,11 @@ pytestmark = pytest.mark.usefixtures("fake_h100", "on_cluster", "every_graph_is_
 def code_on(monkeypatch):
     """Returns a function that compiles as the rank with a GPU, and returns the module that it loaded."""
 
-    def code(index, function, shape=(64, 512), backend="raycompile", **how):
+    def code(index, function, shape=(64, 512), backend="raycompile", device=None, **how):
         fake_gpu.set_device(monkeypatch, index)
         monkeypatch.setattr(GraphLowering, "save_output_code", (modules := []).append)
         with config.patch({"compile_threads": 1} if backend == "inductor" else {}):
-            fake_gpu.compile_only(function, shape, backend=backend, device=f"cuda:{index}", **how)
+            fake_gpu.compile_only(function, shape, backend=backend, device=device or f"cuda:{index}", **how)
         assert modules[-1] in [Path(it.__file__).read_text() for it in PyCodeCache.modules]
         return comparable(modules[-1])
 
@@ -103,6 +103,16 @@ def test_a_graph_that_names_its_gpu_by_number_is_a_job_for_that_gpu(code_on):
 
 
 @pytest.mark.slow
+def test_a_rank_whose_inputs_are_on_the_cpu_gets_code_for_its_own_gpu(code_on):
+    def moves(x):
+        return torch.ops.aten._to_copy(x, device=torch.device("cuda")).sin()  # x.cuda() needs a real GPU.
+
+    for index in (1, 2):
+        assert f"set_device({index})" in code_on(index, moves, device="cpu")
+    assert_all_built_by_actors()
+
+
+@pytest.mark.slow
 def test_a_number_that_the_driver_overlooks_is_refused_by_the_actor(code_on, monkeypatch):
     """For the stand-in, the round trip would make copies, and the result would not be a view of x."""
     monkeypatch.setattr(gpu_index, "all_nodes", lambda _: ())
@@ -112,6 +122,6 @@ def test_a_number_that_the_driver_overlooks_is_refused_by_the_actor(code_on, mon
 
 @pytest.mark.slow
 def test_code_that_may_still_name_the_stand_in_is_not_used(code_on, monkeypatch):
-    monkeypatch.setattr(gpu_index, "_BEFORE_INDEX", gpu_index._BEFORE_INDEX.replace("set_device", "other"))
+    monkeypatch.setattr(gpu_index, "_IN_CODE", gpu_index._IN_CODE.replace("set_device", "other"))
     assert "set_device(1)" in code_on(1, kernels.pointwise)
     assert raycompile.stats().fallback_reasons == {"graph_did_not_load": 1}

@@ -274,12 +274,13 @@ def test_whether_to_pad_is_timed_here_and_a_wrong_guess_is_sent_again(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "resnet"])
+@pytest.mark.parametrize("family", ["llama", "resnet", "gpt2 checkpointed"])
 def test_a_gpus_code_is_made_without_a_gpu_and_once_for_all_ranks(cluster, family):
     pytest.importorskip("triton")
-    script = [sys.executable, "-m", "tests.support.stub_driver", family]
+    script = [sys.executable, "-m", "tests.support.stub_driver", *family.split()]
     env = os.environ | {"RAYCOMPILE_ADDRESS": cluster.address}
     found = json.loads(subprocess.run(script, env=env, check=True, stdout=subprocess.PIPE).stdout)
     assert found["raycompile"] == found["inductor"] != found["first rank"]
     assert ["@triton.jit" in module for module in found["raycompile"]] == [True, True]
     assert [found["stats"][it] for it in ("graphs_remote", "graphs_ahead", "fallback_reasons")] == [1, 2, {}]
+    assert found["generators"] == ([0, 3] if "checkpointed" in family else [None, None])
