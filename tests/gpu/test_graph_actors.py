@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from torch._inductor.graph import GraphLowering
+from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import raycompile
 from tests.support.checks import assert_all_built_by_actors, comparable
@@ -50,6 +52,39 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, cluster, family, mode):
 
     maps = [Path(f"/proc/{it.pid}/maps").read_text() for it in cluster.processes("raycompile.workers")]
     assert {"/dev/nvidia" in it for it in maps if "cuda_stub" in it} == {False}
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_checkpointed_attention_and_dropout_draw_stocks_numbers(new_machine, mode):
+    with torch.device("cuda"):
+        x, weight = torch.randn(2, 4, 64, 32).half(), torch.randn(32, 32).div(6).half().requires_grad_()
+
+    def block(x, weight):
+        x = x @ weight
+        return functional.dropout(functional.scaled_dot_product_attention(x, x, x, dropout_p=0.3), 0.2)
+
+    def two_blocks(x, weight):
+        return checkpoint(
+            block, checkpoint(block, x, weight, use_reentrant=False), weight, use_reentrant=False
+        )
+
+    def train(backend):
+        new_machine()
+        torch.manual_seed(0)
+        compiled, found = torch.compile(two_blocks, backend=backend, mode=mode), []
+        for _ in range(4):
+            torch.compiler.cudagraph_mark_step_begin()
+            output = compiled(x, weight)
+            found.append([output.clone(), torch.autograd.grad(output.float().mean(), weight)[0].clone()])
+        return found
+
+    expected = train("inductor")
+    assert not torch.equal(expected[2][0] == 0, expected[3][0] == 0)
+    assert_close(train("raycompile"), expected, atol=1e-4, rtol=1e-2)
+    assert raycompile.stats().graphs_ahead == 1
+    assert_all_built_by_actors()
+    assert_close(train("raycompile"), expected, atol=1e-4, rtol=1e-2)
+    assert raycompile.stats().graph_cache_hits == 3
 
 
 def test_padding_is_timed_on_this_gpu():

@@ -109,3 +109,4 @@ def test_checkpointed_dropout_is_recomputed_with_each_layers_own_mask(mode):
         assert torch.equal(torch.stack(gradients) != 0, kept)
         assert len(kept.unique(dim=0)) == 4
     assert counts() == (1, 3)
+    assert raycompile.stats().graphs_ahead == 1

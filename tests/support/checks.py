@@ -12,5 +12,5 @@ def assert_all_built_by_actors(at_least=1, graphs_may_stay_for=()):
 
 
 def comparable(code):
-    """Generated code, without the comments that differ from one compile to the next."""
-    return re.sub(r"(?m)^# (AOT ID|kernel path).*", "", code)
+    """Generated code, without the numbers and paths that differ from one compile to the next."""
+    return re.sub(r"(?m)^# (AOT ID|kernel path).*|filename=os.path.join\(cache_dir.*", "", code)

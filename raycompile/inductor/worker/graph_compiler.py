@@ -17,6 +17,7 @@ import torch
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch._inductor import compile_fx, config
 from torch._inductor.utils import set_tracing_context_output_strides
+from torch._prims import rng_prims
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -53,6 +54,8 @@ class GraphCompiler:
         self._fork = BackwardFork()
 
         torch.hub.tqdm.monitor_interval = 0  # Its thread could hold a lock at the moment of a fork.
+        # Checkpointed attention and dropout use this. Later versions of torch mark it so themselves.
+        rng_prims.graphsafe_run_with_rng_state._cacheable = True
         for hook in (*registered.HOOKS, *cpu_constants.HOOKS, *self._hooks()):
             hook.install()
 
@@ -179,7 +182,9 @@ class GraphCompiler:
     def _define_kernel(
         self, original: Callable[..., Any], wrapper: Any, name: str, body: str, *args: Any, **kwargs: Any
     ) -> Any:
-        self._send(("kernel", Kernel(name, body)))
+        # From torch 2.16 on, a Triton kernel's body is plain code, and the call's arguments are kept apart.
+        arguments = getattr(wrapper, "kernel_sources", {}).get(name)
+        self._send(("kernel", Kernel(name, f"async_compile.triton{arguments!r}" if arguments else body)))
         return original(wrapper, name, body, *args, **kwargs)
 
     def _should_pad(self, _original: Any, matmul: str) -> bool:

@@ -53,10 +53,7 @@ class Kernel(NamedTuple):
     name: str
 
     call: str
-    """The call of ``async_compile`` that defines it in the generated module."""
-
-    def for_gpu(self, index: int) -> "Kernel":
-        return self._replace(call=gpu_index.from_stand_in(index).text(self.call))
+    """The call of ``async_compile`` that defines it."""
 
 
 class Result(NamedTuple):

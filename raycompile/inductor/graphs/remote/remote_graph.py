@@ -193,13 +193,15 @@ class RemoteGraph:
         if kernel in self._kernels:
             return
         self._kernels.add(kernel)
-        kernel = kernel.for_gpu(self._renumbering.old) if self._renumbering else kernel
         if kernel.call.startswith(cpp_hooks.KERNEL_CALL):
             cpp_hooks.start_ahead(*kernel)
         elif kernel.call.startswith("async_compile.triton("):
             try:
                 arguments = ast.parse(kernel.call, mode="eval").body.args  # type: ignore[attr-defined]
-                AsyncCompile().triton(*map(ast.literal_eval, arguments))
+                name, source = map(ast.literal_eval, arguments)
+                if self._renumbering:
+                    source = gpu_index.from_stand_in(self._renumbering.old).text(source)
+                AsyncCompile().triton(name, source)
             except Exception:  # Inductor repeats this step, and raises the error itself.
                 log.debug("cannot start %s ahead", kernel.name, exc_info=True)
 

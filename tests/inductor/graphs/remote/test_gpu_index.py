@@ -8,12 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
 
 import raycompile
+from raycompile.inductor import features
 from raycompile.inductor.graphs.remote import gpu_index, jobs
 from raycompile.inductor.graphs.remote.device_facts import STAND_IN
+from raycompile.inductor.graphs.remote.remote_graph import RemoteGraph
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors, comparable
 
@@ -54,6 +57,23 @@ def test_each_rank_of_a_node_gets_stocks_code_from_one_job(code_on, empty_caches
     assert {index: code_on(index, names_its_gpu(index)) for index in ours} == ours  # From the local cache.
     empty_caches()
     assert code_on(7, names_its_gpu(7), backend="inductor") == ours[7] != ours[0]
+
+
+def test_a_rank_starts_its_own_kernels_before_it_loads_the_result(code_on, monkeypatch):
+    features.install()
+    ahead, at_load = set(), set()
+    sources, define, finish = [ahead], AsyncCompile.triton, RemoteGraph.finish
+
+    def note(pool, name, source, **how):
+        sources[-1].add(source)
+        return define(pool, name, source, **how)
+
+    monkeypatch.setattr(AsyncCompile, "triton", note)
+    monkeypatch.setattr(RemoteGraph, "finish", lambda graph: sources.append(at_load) or finish(graph))
+    code_on(3, lambda x: (x.softmax(-1), x.sum(0)))
+    assert ahead == at_load
+    assert len(ahead) >= 2
+    assert all("index=3" in source for source in ahead)
 
 
 @pytest.mark.slow
