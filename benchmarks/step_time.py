@@ -40,7 +40,7 @@ def main(name, turns):
                 times[backend].append(time.perf_counter() - start)
     stock, ours = (1000 * statistics.median(seconds) for seconds in times.values())
     click.echo(
-        f"Stock {stock:.1f} ms, raycompile {ours:.1f} ms ({ours / stock:.3f}x), {built} kernels from actors"
+        f"Stock {stock:.2f} ms, raycompile {ours:.2f} ms ({ours / stock:.3f}x), {built} kernels from actors"
     )
 
 

@@ -91,7 +91,7 @@ def test_a_users_triton_kernel():
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_checkpointed_dropout_is_recomputed_with_each_layers_own_mask(mode):
+def test_checkpointed_dropout_is_recomputed_with_each_layers_own_mask(every_graph_is_sent, mode):
     def stack(x, weights):
         def block(weight):
             return torch.nn.functional.dropout(x @ weight, 0.5).sin()
