@@ -1,20 +1,25 @@
 """Compiles a backward graph in a fork, beside its forward graph.
 
 The backward graph is compiled for the strides that the forward graph saves, which only lowering decides. A
-first fork starts at once on the strides that were traced. If lowering chooses others, a second replaces it.
+first fork starts at once on a guess: the strides that were traced, or channels-last around convolutions. If
+lowering chooses others, a second fork replaces it.
+
 A fork's code is used only through Inductor's cache, so only for the very graph that AOTAutograd comes to.
 """
 
 import functools
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from multiprocessing import Pipe
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch._guards import TracingContext
+from torch._inductor.graph import GraphLowering
 from torch._inductor.lowering import lowerings
+from torch._prims_common import make_channels_last_strides_for
 from torch.fx import GraphModule, Node
 
 Strides = tuple[int, ...] | None
@@ -46,7 +51,7 @@ class BackwardFork:
 
     def compile_forward(self, graph: GraphModule, compile_it: Callable[[], Any]) -> Any:
         try:
-            if (guess := _traced_strides(graph)) is not None:
+            if (guess := _likely_strides(graph)) is not None:
                 self._guess, self._lowerings_at_fork = guess, len(lowerings)
                 self._start(guess)
             return compile_it()
@@ -92,14 +97,24 @@ class BackwardFork:
             raise _SkipForward(*strides)
 
 
-def _traced_strides(graph: GraphModule) -> list[Strides] | None:
+def _likely_strides(graph: GraphModule) -> list[Strides] | None:
     """None if sizes are symbolic, since lowering may add guards that the backward graph depends on."""
     if any(isinstance(it.meta.get("val"), torch.SymInt) for it in graph.graph.find_nodes(op="placeholder")):
         return None
-    values = [
-        it.meta.get("val") if isinstance(it, Node) else None for it in graph.graph.output_node().args[0]
-    ]
-    return list(map(_fixed_strides, values))
+    images: Container[Node] = ()
+    if GraphLowering.decide_layout_opt(graph, is_inference=False):
+        images = GraphLowering.find_nodes_prefer_channels_last(SimpleNamespace(module=graph))
+
+    def likely(output: Any) -> Strides:
+        value: Any = output.meta.get("val") if isinstance(output, Node) else None
+        traced = _fixed_strides(value)
+        if traced is None or len(traced) != 4 or output not in images:
+            return traced
+        # An input that fits both layouts, such as a 1 x 1 filter, is not copied.
+        is_kept = output.op == "placeholder" and value.is_contiguous(memory_format=torch.channels_last)
+        return traced if is_kept else make_channels_last_strides_for(value.shape)
+
+    return list(map(likely, graph.graph.output_node().args[0]))
 
 
 def _fixed_strides(value: object) -> Strides:

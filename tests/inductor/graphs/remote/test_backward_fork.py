@@ -45,7 +45,7 @@ def count_forks(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("changes_layout", [False, True])
-def test_the_fork_is_replaced_if_lowering_changes_strides(count_forks, changes_layout):
+def test_the_layout_of_images_is_foreseen(count_forks, changes_layout):
     frozen, x = torch.nn.Conv2d(16, 64, 3).requires_grad_(False), torch.randn(2, 16, 8, 8)
     scale = torch.ones(6, requires_grad=True)
     options = {"layout_optimization": changes_layout, "force_layout_optimization": changes_layout}
@@ -53,7 +53,21 @@ def test_the_fork_is_replaced_if_lowering_changes_strides(count_forks, changes_l
     assert loss.grad_fn.saved_tensors[-1].is_contiguous(memory_format=torch.channels_last) == changes_layout
     loss.backward()
     assert_close(scale.grad, frozen(x).sum((0, 1, 2)), atol=1e-3, rtol=1e-3)
-    assert count_forks() == 1 + changes_layout
+    assert count_forks() == 1
+
+
+def test_the_fork_is_replaced_if_lowering_pads_strides(count_forks):
+    x, scale = torch.randn(4, 1025), torch.ones(1025, requires_grad=True)
+    options = {"comprehensive_padding": True, "disable_padding_cpu": False}
+
+    def ordered(x):
+        return (x.cumsum(0).sin().add(x.flip(0)) * scale).sum()
+
+    with torch._functorch.config.patch(max_dist_from_bw=0):
+        loss = torch.compile(ordered, backend="raycompile", options=options)(x)
+    assert any(it.stride(0) > 1025 for it in loss.grad_fn.saved_tensors)
+    assert_close(torch.autograd.grad(loss, scale), torch.autograd.grad(ordered(x), scale))
+    assert count_forks() == 2
 
 
 def test_the_fork_is_replaced_if_inductor_makes_up_a_lowering(count_forks):
