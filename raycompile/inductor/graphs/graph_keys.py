@@ -189,8 +189,8 @@ def _groups() -> dict[str, object]:
     }
 
 
-def _gpus_of_no_input(graph: GraphModule, inputs: Sequence[object]) -> list[str]:
-    """torch's key has the devices of the inputs, and not which GPU ``x.cuda()`` means."""
+def _gpus_beyond_inputs(graph: GraphModule, inputs: Sequence[object]) -> list[str]:
+    """The GPUs that a graph uses but has no input on, as with ``x.cuda()``. torch's key lacks them."""
     known = {it.device for it in inputs if isinstance(it, torch.Tensor)}
     return sorted(map(str, accelerators(graph) - known))
 
@@ -200,7 +200,7 @@ def _gpus_of_no_input(graph: GraphModule, inputs: Sequence[object]) -> list[str]
 
 def _facts_of_traced(graph: GraphModule, inputs: Sequence[object]) -> Iterator[object]:
     """A graph's code names its operators and process groups, and says nothing of what they are."""
-    yield from _gpus_of_no_input(graph, inputs)
+    yield from _gpus_beyond_inputs(graph, inputs)
     groups, has_collectives = _groups(), False
     for node in all_nodes(graph):
         arguments = _leaves(node.args, node.kwargs)
@@ -240,7 +240,7 @@ def _passes_may_read_the_rank() -> bool:
 def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
     """Tracing a DTensor writes this rank's place in the mesh into the traced graphs."""
     graph = getattr(graph, "gm", graph)  # Compiled autograd wraps its graphs.
-    yield from _gpus_of_no_input(graph, inputs)
+    yield from _gpus_beyond_inputs(graph, inputs)
     used = {id(it): it for it in (*_leaves(*inputs), *_used_by(graph))}
     values = [getattr(it, "real_obj", it) if _is_opaque(it) else it for it in used.values()]
     if any(map(_is_distributed, values)) and (groups := _groups()):
@@ -332,9 +332,9 @@ def _inductors_key(
     **kwargs: object,
 ) -> Any:
     key, details = original(gm, example_inputs, *args, **kwargs)
-    return key if context.current() is None else _extend(
-        key, gm, _facts_of_traced(gm, example_inputs)
-    ), details
+    if context.current() is not None:
+        key = _extend(key, gm, _facts_of_traced(gm, example_inputs))
+    return key, details
 
 
 def _autograds_key(

@@ -100,7 +100,10 @@ class FakeCuda:
         self._stub.describe(gpu.for_cuda, gpu.number)
 
     def _check_device(self, device: torch.device) -> None:
-        """Each new fake tensor comes by here. For the asker, a copy to that GPU might be no copy at all."""
+        """Called for each new fake tensor.
+
+        Another index may be the asker's real one. A move to it would copy here, but not for the asker.
+        """
         if device.index not in (None, self._gpu.number):
             refuse(f"the GPU {device}")
 

@@ -29,14 +29,16 @@ _MAY_NAME_STAND_IN = re.compile(rf"(?i)(?:device|stream|generators)\w*[(\[=]{STA
 
 
 class Renumbering(NamedTuple):
+    """Replaces one GPU's index with another, in devices and in text."""
+
     old: int
     new: int
 
-    after: str
+    prefix: str
     """A pattern for the text that comes before the index."""
 
     def text(self, text: str) -> str:
-        return re.sub(rf"({self.after}){self.old}\b", rf"\g<1>{self.new}", text)
+        return re.sub(rf"({self.prefix}){self.old}\b", rf"\g<1>{self.new}", text)
 
     def replacement(self, value: object) -> object:
         """For use as a pickler's ``persistent_id``. It is None for a value that does not name the GPU."""
@@ -48,8 +50,8 @@ class Renumbering(NamedTuple):
 
 
 def to_stand_in(graph: GraphModule, inputs: Sequence[object]) -> Renumbering | None:
-    """None if the job is to have the real index, since the key or the result would hold it out of reach."""
-    # With that option, an entry holds a graph that is pickled already.
+    """None if the job must keep the real index, because some mention of it could not be rewritten."""
+    # With no input on the GPU, the key has the index as a number. With that option, an entry nests a pickle.
     if not uses_gpu(inputs) or getattr(config, "wrap_inductor_compiled_regions", False):
         return None
     for node in all_nodes(graph):
