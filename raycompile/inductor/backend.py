@@ -12,9 +12,10 @@ from raycompile.client import failures
 from raycompile.inductor import features
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.compat.types import StockWrapper
-from raycompile.inductor.core import context, options
+from raycompile.inductor.core import context
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.gc_thresholds import collecting_less
+from raycompile.inductor.core.options import split_options
 from raycompile.inductor.warmup.frame_key import describe, frame_key
 from raycompile.inductor.warmup.requests import Warmup, tracing
 from raycompile.report import activity
@@ -22,7 +23,6 @@ from raycompile.report.counters import counters
 from raycompile.settings import OPTION_PREFIX, Settings, misspelt_variables, resolve
 
 log = logging.getLogger(__name__)
-_split_options = options.split
 
 
 class Backend:
@@ -43,7 +43,7 @@ class Backend:
     ) -> Any:
         from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-        stock, settings = _split_options(mode, options)
+        stock, settings = split_options(mode, options)
         if stock.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs):
             Backend._graphing = stock
         named = {"compile_region_name": name} if name else {}
@@ -93,7 +93,7 @@ class Wrapper(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
     def __init__(self, generic: Any) -> None:
         """``generic`` is the wrapper that torch gives to a backend that it does not know."""
         given = generic.kwargs.get("options", {})
-        stock, _ = _split_options(generic.kwargs.get("mode"), given)
+        stock, _ = split_options(generic.kwargs.get("mode"), given)
         super().__init__(None, stock.config, generic.dynamic)
         self.name = generic.kwargs.get("name")
         self.settings = {name: given[name] for name in given if name.startswith(OPTION_PREFIX)}
@@ -158,7 +158,7 @@ def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object
     try:
         how = wrapper.kwargs if is_named else {}
         stock, settings = (
-            _split_options(how.get("mode"), how.get("options")) if is_named else (wrapper, resolve())
+            split_options(how.get("mode"), how.get("options")) if is_named else (wrapper, resolve())
         )
     except Exception:  # The backend will meet the same error, at a point where it can be raised.
         return original(*args, **kwargs)

@@ -10,7 +10,7 @@ from raycompile.inductor.compat.types import StockWrapper
 from raycompile.settings import OPTION_NAMES, OPTION_PREFIX, Settings, resolve, suggestion
 
 
-def split(mode: str | None, options: Mapping[str, object] | None) -> tuple[StockWrapper, Settings]:
+def split_options(mode: str | None, options: Mapping[str, object] | None) -> tuple[StockWrapper, Settings]:
     """Stock's backend object for Inductor's share, and our settings."""
     ours = {name: value for name, value in (options or {}).items() if name.startswith(OPTION_PREFIX)}
     settings = resolve(ours)

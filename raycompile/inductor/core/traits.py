@@ -1,11 +1,13 @@
 """Questions about the compile at hand that several features ask."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import torch
 from torch._functorch import config as functorch_config
 from torch._inductor import config
 from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 _WIDE_TUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
@@ -19,6 +21,15 @@ def all_nodes(graph: GraphModule) -> Iterator[Node]:
 def all_steps(graph: GraphModule) -> Iterator[Node]:
     """Those of ``all_nodes`` that call something."""
     return (node for node in all_nodes(graph) if node.op.startswith("call_"))
+
+
+def plain_tensors(value: object) -> Iterator[torch.Tensor]:
+    """The tensor itself, or those that a subclass such as DTensor wraps."""
+    if is_traceable_wrapper_subclass(subclass := cast(Any, value)):
+        for name in subclass.__tensor_flatten__()[0]:
+            yield from plain_tensors(getattr(subclass, name))
+    elif isinstance(value, torch.Tensor):
+        yield value
 
 
 def example_sizes(sizes: Iterable[int | torch.SymInt]) -> list[int]:
@@ -53,4 +64,5 @@ def runs_collectives() -> bool:
         or config.aten_distributed_optimizations.enable_overlap_scheduling
         or getattr(config.aten_distributed_optimizations, "spmd_check", False)
         or functorch_config._sync_decision_cross_ranks
+        or getattr(functorch_config, "_sync_cache_decision_cross_ranks", False)
     )

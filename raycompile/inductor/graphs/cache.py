@@ -115,6 +115,9 @@ def ignoring_failure() -> Iterator[None]:
 
 def _write(original: Callable[..., None], key: str, content: bytes) -> None:
     """An entry holds one set of guards, so the latest replaces any other."""
+    if key in graph_keys.used_once:
+        graph_keys.used_once.remove(key)  # A later write comes from a loaded artifact, which names this key.
+        return
     if (miss := _missed.pop(key, None)) is not None:
         if untrusted_timings.uses() == miss.untrusted_uses:
             miss.store.put("graphs", miss.name, content, replace=True)
@@ -126,10 +129,21 @@ def _write(original: Callable[..., None], key: str, content: bytes) -> None:
     original(key, content)
 
 
+def drop_environment(original: Callable[[Any], None], entry: Any) -> None:
+    """An entry holds a script to repeat its compile, with every variable named like TORCH or DYNAMO."""
+    original(entry)
+    entry.runnable_graph_str = ""
+
+
+def _prepare_entry(original: Callable[[Any], None], entry: Any) -> None:
+    original(entry) if context.current() is None else drop_environment(original, entry)
+
+
 _CODECACHE = "torch._inductor.codecache:"
 _AUTOGRAD = "torch._functorch._aot_autograd.autograd_cache:"
 
 HOOKS = [
+    Hook("torch._inductor.output_code:CompiledFxGraph.prepare_for_serialization", ("self",), _prepare_entry),
     Hook(_CODECACHE + "GuardedCache.find_guarded_entry", ("cls", "key", "local", "remote_cache"), _find),
     Hook(_CODECACHE + "FxGraphCache._write_to_local_cache", ("key", "content"), _write),
     Hook(_AUTOGRAD + "AOTAutogradCache._write_to_local_cache", ("key", "content"), _write),

@@ -20,7 +20,7 @@ import torch
 _IMPORTED_BY_TORCH = ("torchgen", "triton", "sympy", "numpy", "filelock", "tqdm", "dill", "typing_extensions")
 _KERNEL_LIBRARIES = ("cutlass", "cutlass_library", "cutlass_cppgen", "ck4inductor", "flydsl")
 
-STOCK = {"torch", "raycompile", "pybind11_builtins", *sys.stdlib_module_names}
+STOCK = {"torch", "raycompile", "_raycompile_enable", "pybind11_builtins", *sys.stdlib_module_names}
 STOCK |= {*_IMPORTED_BY_TORCH, *_KERNEL_LIBRARIES}
 """The packages whose code is not the user's."""
 

@@ -4,14 +4,16 @@ A graph has two kinds of entry. AOTAutograd's is found by Dynamo's graph, and st
 Inductor's are found by the traced graphs, so they show whatever tracing did, and stand for lowering and
 codegen.
 
-Facts about one graph are added to torch's key, because AOTAutograd's entry names Inductor's by their keys
-alone. An ordinary graph has none. Facts about the process and the machine are added only in the store.
+Facts about the graph, the process and the compiler's code are added to torch's key, so they hold in the local
+cache too, and stock never finds an entry of ours there. Facts about the machine are added only in the store.
 """
 
 import functools
 import logging
 import threading
+import uuid
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,14 +27,15 @@ from torch.utils._triton import has_triton_package
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core import context, torch_flags
 from raycompile.inductor.core.compilation import Compilation, FeatureState
-from raycompile.inductor.core.traits import accelerators, all_nodes
+from raycompile.inductor.core.traits import accelerators, all_nodes, plain_tensors
 from raycompile.inductor.graphs import registered
-from raycompile.inductor.graphs.fingerprint import fingerprint, is_users_code
+from raycompile.inductor.graphs.fingerprint import Fingerprint, fingerprint, is_users_code
 from raycompile.inductor.graphs.registered import Addition, holds_users_code
 from raycompile.inductor.kernels import cpu_isa
 from raycompile.jobs import facts
 from raycompile.jobs.places import Places
 from raycompile.system import digests
+from raycompile.system.processes import PACKAGE
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,9 @@ _RANK_OPTIONS = (
     "aten_distributed_optimizations.",
 )
 _ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
+
+used_once: set[str] = set()
+"""Keys that were made up for a graph that no key can cover. An entry under one could never be found."""
 
 
 class NoKeyError(Exception):
@@ -75,8 +81,16 @@ class _Scan(FeatureState):
         return registered.find()
 
     @functools.cached_property
+    def fingerprints(self) -> list[tuple[str, Fingerprint]]:
+        return [(it.place, fingerprint(it.code)) for it in self.additions]
+
+    @functools.cached_property
     def code(self) -> object:
-        return _registered_code(self.additions)
+        """All of the compiler's code that torch's key lacks, as far as fingerprints cover it."""
+        # torch's key has the uuid() of a pass, which vouches for whatever the fingerprint cannot cover.
+        passes = [(it.place, fingerprint(it.code).digest) for it in registered.in_options()]
+        names = digests.short((registered.lowerings_by_name(), registered.renamed_functions()))
+        return passes, names, self.fingerprints, registered.replaced_kernels()
 
 
 def additions(compilation: Compilation) -> list[Addition]:
@@ -92,13 +106,8 @@ def in_store(compilation: Compilation, key: str) -> tuple[object, ...]:
     """The whole key of an entry, which starts with torch's ``key``. Raises NoKeyError if there is none."""
     if is_latest(key) and _latest.obstacle is not None:
         raise NoKeyError(_latest.obstacle.reason, str(_latest.obstacle))
-    return (
-        key,
-        _latest.tracing if is_latest(key) else None,
-        _machine(),
-        _process(),
-        compilation.state(_Scan).code,
-    )
+    _check_covered(compilation.state(_Scan).fingerprints)
+    return key, _machine()
 
 
 def latest_parts(compilation: Compilation) -> tuple[GraphModule, dict[str, object]]:
@@ -107,6 +116,7 @@ def latest_parts(compilation: Compilation) -> tuple[GraphModule, dict[str, objec
     (models, triton), cudnn = gpus or ((None, None), None)
     return _latest.graph(), {
         "torch_build": (build, torch_key()),
+        "raycompile_release": own_code(),
         "gpu": models,
         "toolchain": (cpu, triton, cudnn),
         "process_state": (
@@ -123,7 +133,7 @@ def latest_parts(compilation: Compilation) -> tuple[GraphModule, dict[str, objec
 def of_compiler(compilation: Compilation, aot_config: Any, uses_gpu: bool) -> str:
     """A digest of this process's part in a key. A graph actor must come to the same as its asker."""
     cudnn = torch_flags.cudnn_version() if uses_gpu else None
-    code = torch_key(), compilation.state(_Scan).code
+    code = torch_key(), own_code(), compilation.state(_Scan).code
     return digests.short((_process(), _tracing_state(aot_config), code, cudnn))
 
 
@@ -151,19 +161,21 @@ def _process() -> object:
     )
 
 
-def _registered_code(added: list[Addition]) -> object:
-    # torch's key has the uuid() of a pass, which vouches for whatever the fingerprint cannot cover.
-    passes = [(it.place, fingerprint(it.code).digest) for it in registered.in_options()]
-    own = digests.short(registered.lowerings_by_name())
-    return passes, own, _fingerprints(added), registered.replaced_kernels()
+@functools.cache
+def own_code() -> str:
+    """A digest of raycompile's source, so that a wrong entry does not outlive the release that fixes it."""
+    return digests.of_folder(str(PACKAGE), (".py",))
 
 
-def _fingerprints(added: list[Addition]) -> list[tuple[str, str]]:
-    found = [(addition.place, fingerprint(addition.code)) for addition in added]
-    for place, (_, unknown) in found:
+def _fingerprints(added: list[Addition]) -> list[tuple[str, Fingerprint]]:
+    _check_covered(found := [(addition.place, fingerprint(addition.code)) for addition in added])
+    return found
+
+
+def _check_covered(fingerprints: list[tuple[str, Fingerprint]]) -> None:
+    for place, (_, unknown) in fingerprints:
         if unknown is not None:
             raise NoKeyError("graph_key_unknown", f"no key can cover {unknown}, for {place}")
-    return [(place, digest) for place, (digest, _) in found]
 
 
 def _leaves(*values: object) -> list[Any]:
@@ -241,6 +253,7 @@ def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
     """Tracing a DTensor writes this rank's place in the mesh into the traced graphs."""
     graph = getattr(graph, "gm", graph)  # Compiled autograd wraps its graphs.
     yield from _gpus_beyond_inputs(graph, inputs)
+    yield from _places_in_storage(graph, inputs)
     used = {id(it): it for it in (*_leaves(*inputs), *_used_by(graph))}
     values = [getattr(it, "real_obj", it) if _is_opaque(it) else it for it in used.values()]
     if any(map(_is_distributed, values)) and (groups := _groups()):
@@ -256,6 +269,17 @@ def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
             raise NoKeyError("graph_traces_user_code", "tracing runs the fake class of a script object")
     if replaced := registered.replaced_kernels():
         raise NoKeyError("graph_traces_user_code", f"the kernel {replaced[0]} has been replaced")
+
+
+def _places_in_storage(graph: GraphModule, inputs: Sequence[object]) -> Iterator[object]:
+    """Which inputs share memory, and where they lie in it. A graph that mutates them is traced for that."""
+    sharers = defaultdict(list)
+    for position, tensor in enumerate(part for it in inputs for part in plain_tensors(it)):
+        if tensor.layout == torch.strided:
+            base = None if tensor._base is None else (tensor._base.shape, tensor._base.stride())
+            sharers[tensor.untyped_storage()._cdata].append((position, tensor.storage_offset(), base))
+    reads_storage = any("as_strided" in str(node.target) for node in all_nodes(graph))
+    yield from (str(places) for places in sharers.values() if len(places) > 1 or reads_storage)
 
 
 def _used_by(graph: GraphModule) -> Iterator[object]:
@@ -305,22 +329,31 @@ def _tracing_state(aot_config: Any) -> object:
 
 
 def _extend(
-    key: str, graph: GraphModule, graph_facts: Iterator[object], tracing: Callable[[], object] | None = None
+    compilation: Compilation,
+    key: str,
+    graph: GraphModule,
+    graph_facts: Iterator[object],
+    tracing: Callable[[], object] | None = None,
 ) -> str:
-    """Returns ``key`` with the graph's facts, and leaves the rest for ``in_store``."""
-    found: list[object] = ["flushes denormals"] if torch_flags.flushes_denormals() else []
-    _latest.tracing = _latest.obstacle = None
+    """Returns ``key`` with all but the machine's facts. ``tracing`` is given for AOTAutograd's key."""
+    _latest.facts = found = []
+    _latest.tracing = _latest.obstacle = code = None
     _latest.graph = weakref.ref(getattr(graph, "gm", graph))
     try:
+        code = compilation.state(_Scan).code
         found.extend(graph_facts)
         _latest.tracing = tracing and tracing()
     except NoKeyError as error:
         _latest.obstacle = NoKeyError(error.reason, str(error))  # Its traceback would hold the graph.
-    except Exception as error:  # The graph can still be compiled, and be kept in the local cache.
+    except Exception as error:  # The graph can still be compiled.
         log.debug("cannot describe a graph", exc_info=True)
         _latest.obstacle = NoKeyError("graph_key_unknown", f"it cannot be described: {error!r}")
-    _latest.facts = [it for it in found if it != "flushes denormals"]
-    _latest.key = key + digests.short(found) if found else key
+    if _latest.obstacle is None:
+        process = _process(), torch_flags.flushes_denormals(), _latest.tracing
+        _latest.key = key + digests.short((own_code(), code, process, found))
+    else:  # Direct callers such as standalone_compile need a key, so torch's cache is not bypassed.
+        _latest.key = key + uuid.uuid4().hex
+        used_once.add(_latest.key)
     return _latest.key
 
 
@@ -332,8 +365,8 @@ def _inductors_key(
     **kwargs: object,
 ) -> Any:
     key, details = original(gm, example_inputs, *args, **kwargs)
-    if context.current() is not None:
-        key = _extend(key, gm, _facts_of_traced(gm, example_inputs))
+    if (compilation := context.current()) is not None:
+        key = _extend(compilation, key, gm, _facts_of_traced(gm, example_inputs))
     return key, details
 
 
@@ -346,8 +379,8 @@ def _autograds_key(
     **kwargs: object,
 ) -> Any:
     key, details = original(gm, inputs, aot_config, *args, **kwargs)
-    if context.current() is not None:
-        key = _extend(key, gm, _facts_of_dynamos(gm, inputs), lambda: _tracing_state(aot_config))
+    if (compilation := context.current()) is not None:
+        key = _extend(compilation, key, gm, _facts_of_dynamos(gm, inputs), lambda: _tracing_state(aot_config))
     return key, details
 
 

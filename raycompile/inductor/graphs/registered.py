@@ -1,7 +1,7 @@
 """Finds the code that this process has added to torch's compiler, and that no key of torch's covers.
 
-That is lowerings, decompositions, patterns, sharding rules, code generators, and patches of Inductor and
-AOTAutograd themselves.
+That is lowerings, decompositions, patterns, sharding rules, code generators, patches of Inductor and
+AOTAutograd themselves, and replaced methods of ``Tensor`` or functions of ``torch``, which tracing calls.
 """
 
 import functools
@@ -31,6 +31,9 @@ _TORCHS_NAMESPACES = COLLECTIVES | {
 _COMPILER_PACKAGES = ("torch._inductor", "torch._functorch", "torch._decomp")
 _GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."
 _WRAPPER_DEPTH = 3
+
+# Libraries often replace these methods of Tensor, and tracing computes nothing with them.
+_UNTRACED = {"__repr__", "__str__", "__format__", "__reduce_ex__", "__deepcopy__", "__array__", "numpy"}
 
 # Most of what a module or class holds. A scan passes them over at once.
 _DATA = {type(None), bool, int, str, tuple, list, dict, property, ModuleType, GetSetDescriptorType}
@@ -89,6 +92,33 @@ def patched_callee(function: object) -> str | None:
                     return name
                 left.append(callee)
     return None
+
+
+def renamed_functions() -> list[tuple[str, str]]:
+    """Shows where one of torch's functions stands in for another, as after ``Tensor.sin = Tensor.cos``."""
+    tables = (*(table for _, table in _traced_functions()), vars(torch.nn.functional))
+    return sorted(
+        (name, own_name)
+        for table in tables
+        for name, value in list(table.items())
+        if callable(value) and (own_name := getattr(value, "__name__", type(value).__name__)) != name
+    )
+
+
+def _traced_functions() -> Iterator[tuple[str, Mapping[str, object]]]:
+    """What ``Tensor`` and ``torch`` now have under the names of operators."""
+    methods = {
+        name: value
+        for name, value in vars(torch.Tensor).items()
+        if (name.startswith("__") or hasattr(torch._C.TensorBase, name)) and name not in _UNTRACED
+    }
+    yield "Tensor's", methods
+    yield "torch's", {name: vars(torch).get(name) for name in _operator_names()}
+
+
+@functools.cache
+def _operator_names() -> list[str]:
+    return [name for name in dir(torch._C._VariableFunctions) if not name.startswith("__")]
 
 
 def for_operator(operator: Any) -> list[Addition]:
@@ -152,7 +182,7 @@ def holds_users_code(value: Any, depth: int = _WRAPPER_DEPTH) -> bool:
     if kind is FunctionType and value.__closure__ is None:
         if is_users_code(value):
             return True
-    elif not callable(value) and not issubclass(kind, (classmethod, PatternEntry)):
+    elif not callable(value) and not issubclass(kind, (classmethod, functools.partialmethod, PatternEntry)):
         return False
     elif (
         is_users_code(value)
@@ -171,7 +201,7 @@ def _wrapped_by(value: Any) -> Iterator[object]:
         yield from closure_of(value)
     elif kind in (MethodType, staticmethod, classmethod):
         yield value.__func__
-    elif kind is functools.partial:
+    elif kind in (functools.partial, functools.partialmethod):
         yield from (value.func, *value.args, *value.keywords.values())
     elif kind is functools._lru_cache_wrapper:
         yield value.__wrapped__
@@ -183,6 +213,8 @@ def _tables() -> Iterator[tuple[str, Mapping[Any, object]]]:
     yield "Inductor's", {"choices": type(V.choices)}
     for device in ("cpu", "cuda"):
         yield f"{device} codegen", vars(common.device_codegens[device])
+    for label, functions in _traced_functions():
+        yield label, {name: it.fget if type(it) is property else it for name, it in functions.items()}
     yield "lowering", lowering.lowerings
     yield "user lowering", getattr(lowering, "user_lowerings", {})
     yield "layout rule", lowering._maybe_layout_constraints

@@ -29,7 +29,7 @@ def _split_for_ddp(
     if isinstance(wrapper, torch._TorchCompileInductorWrapper):
         is_named = wrapper.compiler_name == "raycompile"
         if is_named or context.is_enabled():
-            settings = options.split(None, wrapper.settings)[1] if is_named else resolve()
+            settings = options.split_options(None, wrapper.settings)[1] if is_named else resolve()
             with contextlib.suppress(LeaveWholeError), config.patch(wrapper.config):
                 setattr(
                     graph,

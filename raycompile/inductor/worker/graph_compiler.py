@@ -24,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from raycompile.inductor.compat.hook import Hook
 from raycompile.inductor.core.compilation import Compilation
 from raycompile.inductor.core.gc_thresholds import collecting_less
-from raycompile.inductor.graphs import donated_buffers, graph_keys, memory_report, registered
+from raycompile.inductor.graphs import cache, donated_buffers, graph_keys, memory_report, registered
 from raycompile.inductor.graphs.remote import device_facts, padding, process_state
 from raycompile.inductor.graphs.remote.eligibility import NEEDS_NO_CODE, CompileHereError
 from raycompile.inductor.graphs.remote.jobs import Kernel
@@ -228,6 +228,7 @@ class GraphCompiler:
             inductor + "graph:GraphLowering.compile_to_module": self._generate,
             inductor + "codegen.wrapper:PythonWrapperCodegen.define_kernel": self._define_kernel,
             inductor + "output_code:CompiledFxGraph.post_compile": _only_note_strides,
+            inductor + "output_code:CompiledFxGraph.prepare_for_serialization": cache.drop_environment,
             inductor + "memory:signpost_event": self._signpost,
             inductor + "scheduler:Scheduler.__init__": self._schedule,
             inductor + "async_compile:AsyncCompile.wakeup": lambda *_: None,

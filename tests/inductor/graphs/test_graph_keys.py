@@ -1,16 +1,21 @@
 """A job is changed in a way that torch's own keys miss, and starts again on a new machine."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
+from torch._dynamo.debug_utils import generate_env_vars_string
 from torch._inductor import decomposition, lowering
 from torch._inductor.fx_passes import post_grad
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.testing import assert_close
 
 import raycompile
 from raycompile.inductor.core.store_client import StoreClient
-from raycompile.inductor.graphs import registered
+from raycompile.inductor.graphs import graph_keys, registered
+from tests.support.kernels import saves_a_product
 from tests.support.ranks import as_rank
 from tests.support.users import module
 
@@ -311,3 +316,120 @@ def test_stock_torch_has_no_added_code():
     """Whatever is found here is in the key of every graph, and may keep all of them out of the store."""
     compiled(torch.sin)(torch.ones(8, requires_grad=True)).sum().backward()
     assert (registered.find(), registered.in_options(), registered.replaced_kernels()) == ([], [], [])
+
+
+def restart():
+    """The job starts again on the same machine, whose local caches stay."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+def test_an_operators_gradient_is_not_stale_in_the_local_cache():
+    found = []
+    for slope in (4, 5):
+        restart()
+        x = torch.ones(8, requires_grad=True)
+        compiled(module(OPERATOR, SLOPE=slope, DTYPE=torch.float32).scaled)(x).sum().backward()
+        found.append(x.grad[0].item())
+    assert found == [4, 5]
+    assert torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == 1  # The forward graph.
+    assert not list(Path(cache_dir()).glob("aotautograd/*/*"))
+
+
+def test_a_lowering_is_not_stale_in_the_local_cache():
+    for scale in (4, 5):
+        restart()
+        with pytest.MonkeyPatch.context() as patch:
+            a_lowering(patch, scale)
+            assert compiled(torch.cos)(torch.ones(8))[0] == scale
+
+
+@pytest.mark.parametrize("order", [(None, 2, 1), (2, None)], ids=str)
+def test_which_inputs_overlap(new_machine, order):
+    def reads_between_writes(written, read):
+        written.mul_(2)
+        seen = read + 1
+        written.mul_(2)
+        return seen
+
+    def call(function, offset):
+        memory = torch.arange(8.0)
+        return function(memory[:4], torch.arange(8.0)[2:6] if offset is None else memory[offset : offset + 4])
+
+    for offset in order:
+        new_machine()
+        assert_close(call(compiled(reads_between_writes), offset), call(reads_between_writes, offset))
+
+
+REPLACEMENTS = {
+    "an operator": lambda: ("__mul__", module("import torch\nf = lambda a, b: torch.mul(a, b) + 1").f),
+    "a method of torch's own": lambda: ("sin", torch.Tensor.cos),
+    "a property": lambda: ("T", property(module("import torch\nf = lambda a: torch.neg(a)").f)),
+}
+
+
+@pytest.mark.parametrize("replacement", REPLACEMENTS)
+def test_a_replaced_method_of_tensor_counts_on_actors_and_in_the_store(
+    new_machine, every_graph_is_sent, replacement
+):
+    def function(x):
+        return (x * 3).sin() + x.T
+
+    def agrees_with_stock():
+        new_machine()
+        found = compiled(function)(x)
+        with torch.compiler.config.patch(force_disable_caches=True):
+            return torch.allclose(found, torch.compile(function, backend="aot_eager")(x), atol=1e-5)
+
+    x = torch.randn(4, 4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, *REPLACEMENTS[replacement]())
+        assert agrees_with_stock()
+        assert raycompile.stats().graphs_remote == 0
+    assert agrees_with_stock()
+
+
+def test_stock_finds_no_entry_of_ours(every_graph_is_sent):
+    """An actor's backward graph overwrites saved tensors, and stock would refuse to retain it."""
+    x = torch.randn(8, 8, requires_grad=True)
+    for backend in ("raycompile", "inductor"):
+        restart()
+        loss = torch.compile(saves_a_product, backend=backend)(x).sum()
+        assert_close(*(torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)))
+    found = torch._dynamo.utils.counters
+    assert (found["aot_autograd"]["autograd_cache_hit"], found["inductor"]["fxgraph_cache_hit"]) == (0, 0)
+    assert raycompile.stats().graphs_remote == 1
+
+
+def test_another_release_finds_no_graph(new_machine, monkeypatch):
+    compiled(torch.sin)(torch.ones(8))
+    new_machine()
+    monkeypatch.setattr(graph_keys, "own_code", lambda: "another release")
+    compiled(torch.sin)(torch.ones(8))
+    assert (hits(), raycompile.stats().miss_reasons) == (0, {"raycompile_release": 1})
+
+
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_no_entry_holds_the_environment(request, monkeypatch, is_sent):
+    """Later versions of torch write the script that has it only for a trace."""
+    request.getfixturevalue("every_graph_is_sent") if is_sent else None
+    monkeypatch.setenv("DYNAMODB_SECRET_ACCESS_KEY", "hunter2")
+    finish = CompiledFxGraph.__init__
+
+    def with_script(entry, *args, **kwargs):
+        finish(entry, *args, **kwargs)
+        entry.runnable_graph_str = entry.runnable_graph_str or generate_env_vars_string()
+
+    monkeypatch.setattr(CompiledFxGraph, "__init__", with_script)
+    compiled(saves_a_product)(torch.randn(8, 8, requires_grad=True)).sum().backward()
+    entries = [it.read_bytes() for it in Path(cache_dir()).glob("fxgraph/*/*/*")]
+    assert [b"hunter2" in it or b"os.environ[" in it for it in entries] == [False, False]
+    assert raycompile.stats().graphs_remote == is_sent
+
+
+def test_an_option_that_synchronises_cache_look_ups_keeps_the_store_out(new_machine):
+    if not hasattr(torch._functorch.config, "_sync_cache_decision_cross_ranks"):
+        pytest.skip("this torch has no such option")
+    with torch._functorch.config.patch(_sync_cache_decision_cross_ranks=True):
+        compiled(torch.sin)(torch.ones(8))
+    assert "graph_runs_collectives" in raycompile.stats().fallback_reasons
