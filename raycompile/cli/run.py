@@ -1,20 +1,29 @@
-"""``raycompile run``."""
+"""``raycompile run``.
+
+This process becomes the command. So the command gets each signal straight from its sender, and has the
+terminal and the exit status to itself. A parent that passed signals on could not tell whether the command had
+been sent the same one, and many programs take a second signal as "quit now, without saving".
+"""
 
 import contextlib
 import os
+import select
+import shutil
 import signal
-import subprocess
 import tempfile
+import time
+from pathlib import Path
 
 import click
 
 from raycompile import settings
+from raycompile.client import closing_summary
 from raycompile.errors import SettingError
 from raycompile.jobs.environment import ENABLE_VARIABLE
-from raycompile.report import run_summary
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_SENT_BY_KERNEL = 0x80  # SI_KERNEL
+_IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
+_STDERR = 2
+_POLL_S = 0.1
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -25,39 +34,56 @@ def run(command: tuple[str, ...]) -> None:
         settings.resolve()
     except SettingError as error:
         raise click.ClickException(str(error)) from None
-    with tempfile.TemporaryDirectory(prefix="raycompile-run-", ignore_cleanup_errors=True) as folder:
+    folder = tempfile.mkdtemp(prefix="raycompile-run-")
+    closing_summary.expect(folder, os.getpid())
+    try:
+        _start_watcher(folder)
+        for number in _IGNORED_BY_PYTHON:  # The command would inherit that.
+            signal.signal(number, signal.SIG_DFL)
         env = {**os.environ, ENABLE_VARIABLE: "1", settings.SUMMARY_VARIABLE: folder}
-        try:
-            status = _run(command, env)
-        except OSError as error:
-            click.echo(f"raycompile: cannot run {command[0]}: {error.strerror}", err=True)
-            raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
-        with contextlib.suppress(OSError):  # The terminal has gone.
-            click.echo(run_summary.summary(folder), err=True)
-    if status < 0:  # End as the command did. A shell's loop stops only for that.
-        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        signal.raise_signal(-status)
-    raise SystemExit(status)
+        os.execvpe(command[0], command, env)
+    except (OSError, ValueError) as error:  # An empty name is a ValueError.
+        shutil.rmtree(folder, ignore_errors=True)
+        click.echo(f"raycompile: cannot run {command[0]}: {getattr(error, 'strerror', error)}", err=True)
+        raise SystemExit(127 if isinstance(error, FileNotFoundError) else 126) from None
 
 
-def _run(command: tuple[str, ...], env: dict[str, str]) -> int:
-    watched = [signal.SIGCHLD, *_PASSED_ON]
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    child = subprocess.Popen(
-        command,
-        env=env,
-        close_fds=False,
-        preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, before),
-    )
-    while (status := child.poll()) is None:
-        got = signal.sigtimedwait(watched, 1)
-        # A terminal sends Ctrl-C to the command too, and many programs take a second one as "quit now".
-        if (
-            got
-            and got.si_signo != signal.SIGCHLD
-            and (got.si_code != _SENT_BY_KERNEL or got.si_signo == signal.SIGHUP)
-        ):
-            child.send_signal(got.si_signo)
-    return status
+def _start_watcher(folder: str) -> None:
+    """Start a process that outlives this one, to print the summary if it is still due and remove ``folder``.
+
+    The watcher is forked twice, so that the command has no child that it does not know of. It keeps all
+    signals blocked, since a scheduler may send one to every process of the job.
+    """
+    command = os.getpid()
+    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if (child := os.fork()) == 0:
+            try:
+                os.setsid()
+                if os.fork() == 0:
+                    _watch(command, folder)
+            finally:
+                os._exit(0)
+        with contextlib.suppress(ChildProcessError):  # Whoever started us ignores SIGCHLD.
+            os.waitpid(child, 0)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+
+
+def _watch(command: int, folder: str) -> None:
+    # A reader of the command's pipes must see them close when the command closes them.
+    os.closerange(0, _STDERR)
+    os.closerange(_STDERR + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    _wait_for_exit(command)
+    closing_summary.print_once(folder, command)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _wait_for_exit(pid: int) -> None:
+    """Wait for a process that is not this one's child."""
+    try:
+        select.select([os.pidfd_open(pid)], [], [])
+    except (AttributeError, OSError):  # Linux before 5.3, or a Python that was built for it.
+        with contextlib.suppress(OSError):
+            while "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text(errors="replace"):
+                time.sleep(_POLL_S)

@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 
+from raycompile.client import closing_summary
 from raycompile.client.client import Client
 
 
@@ -39,3 +40,4 @@ def close_all(wait_s: float = 10.0) -> None:
 # A forked child lacks the clients' threads. Helpers die with this process, so exit need not wait for them.
 os.register_at_fork(after_in_child=_registry.forget)
 atexit.register(close_all, wait_s=0.05)
+atexit.register(closing_summary.print_if_command)

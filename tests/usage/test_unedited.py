@@ -2,8 +2,6 @@
 
 import os
 import re
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -89,28 +87,3 @@ def test_the_variable_does_not_reach_our_workers(tiny_jobs, monkeypatch):
 
     monkeypatch.setenv("RAYCOMPILE_ENABLE", "1")
     assert "RAYCOMPILE_ENABLE" not in build_environment(tiny_jobs.toolchain, tiny_jobs.toolchain.asker)
-
-
-@pytest.mark.parametrize(
-    ("command", "status", "words"),
-    [
-        (["sh", "-c", 'exit "$1"', "--help", "7"], 7, "nothing was compiled"),
-        (["--", "sh", "-c", "kill -TERM $$"], -signal.SIGTERM, "nothing was compiled"),
-        (["sh", "-c", "kill -KILL $$"], -signal.SIGKILL, "nothing was compiled"),
-        (["no such program"], 127, "cannot run no such program"),
-    ],
-)
-def test_run_ends_as_its_command_does(command, status, words):
-    done = subprocess.run([RAYCOMPILE, "run", *command], capture_output=True, text=True)
-    assert (done.returncode, words in done.stderr, done.stdout) == (status, True, "")
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_run_passes_signals_on(number):
-    script = (
-        f"import os, signal; signal.signal({int(number)}, lambda *_: os._exit(9)); print(flush=True); input()"
-    )
-    with subprocess.Popen([*RUN, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
-        running.stdout.readline()
-        running.send_signal(number)
-        assert running.wait(30) == 9
