@@ -1,7 +1,7 @@
 """How a client names the store and what is in it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 from raycompile.system.redaction import redact
@@ -41,3 +41,7 @@ class StoreSpec:
     @property
     def is_url(self) -> bool:
         return "://" in self.location
+
+    def without_secrets(self) -> "StoreSpec":
+        """A copy that tells this store from others, and that cannot open one whose URL has a password."""
+        return replace(self, location=redact(self.location))

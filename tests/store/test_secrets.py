@@ -1,6 +1,9 @@
-"""The password or token in a store's URL is never printed."""
+"""The password or token in a store's URL is never printed, and never sent to the cluster."""
 
+import pickle
+import threading
 import traceback
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -10,7 +13,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 import raycompile
 from raycompile import settings
 from raycompile.cli.cache import cache
+from raycompile.cluster.sidecar.main import Sidecar
 from raycompile.cluster.sidecar.store_access import StoreAccess
+from raycompile.jobs.protocol import Submit
 from raycompile.store.store import Store
 from raycompile.system.redaction import redact
 
@@ -62,3 +67,12 @@ def test_only_secrets_are_hidden():
     assert redact("simplecache::ftp://me:hunter2@host/a") == "simplecache::ftp://me:***@host/a"
     for plain in ("abfs://container@account/store", "hdfs://head:8020/store", "/data/a:b@c"):
         assert redact(plain) == plain
+
+
+def test_the_coordinator_is_not_sent_them(tiny_jobs):
+    spec = settings.resolve({"store": "memory://me:hunter2@host/store"}).store_spec()
+    order, sidecar = tiny_jobs.order(tiny_jobs.job(7)), Sidecar(SimpleNamespace(send=lambda _: None))
+    threading.Thread(target=sidecar._look_up, daemon=True).start()
+    sidecar._inbox.put(Submit(1, order.job, order.destination, order.priority, 60, 1, spec))
+    sent = pickle.dumps(sidecar._outbox.get(timeout=30))
+    assert (b"host/store" in sent, b"hunter2" in sent) == (True, False)

@@ -211,6 +211,9 @@ class Sidecar:
                 if isinstance(request, Submit) and request.ticket in served:
                     self._submits.pop(request.ticket, None)
                 else:
+                    if isinstance(request, Submit) and request.store is not None:
+                        # The coordinator never opens the store, and others may share the cluster.
+                        request = replace(request, store=request.store.without_secrets())
                     self._outbox.put(request)
                     if not isinstance(request, Promote | Cancel | None):
                         self._is_needed.set()
