@@ -1,7 +1,10 @@
-"""Files that the first release wrote. tests/report has one of its recordings."""
+"""Files that earlier releases wrote. tests/report has one of their recordings."""
 
 from pathlib import Path
 
+import pytest
+
+from raycompile.jobs import replay_file
 from raycompile.jobs.store_spec import KINDS, StoreSpec
 from raycompile.store.store import Store
 
@@ -14,6 +17,17 @@ def test_an_export_is_imported_whole(command, tmp_path):
     assert [store.get(spec.name(kind, "key")) for kind in KINDS] == [kind.encode() for kind in KINDS]
 
 
-def test_a_saved_job_is_replayed(command):
-    done = command("replay", RELEASED / "kernel.job")
+@pytest.mark.parametrize("name", ["kernel.job", "kernel2.job"])
+def test_a_saved_job_is_replayed(command, name):
+    """The first has a `path` fact and a class that has moved. The second has a `content of` fact."""
+    done = command("replay", RELEASED / name)
     assert "Built kernel_7" in done.stdout, done.stderr
+
+
+def test_a_saved_job_opens_in_a_later_version_and_not_in_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(replay_file, "__version__", "0.10.0.dev1")
+    monkeypatch.delattr("raycompile.jobs.toolchain.Places")
+    assert replay_file.load(RELEASED / "kernel.job").name == "kernel_7"
+    monkeypatch.setattr(replay_file, "__version__", "0.0.9")
+    with pytest.raises(replay_file.NotAJobError, match=r"needs raycompile 0\.1\.0 or later"):
+        replay_file.load(RELEASED / "kernel.job")

@@ -39,8 +39,6 @@ def probe(name: str, places: Places) -> str:
     """This machine's value for the named fact. Slow probes are cached until ``forget``."""
     if name.startswith("content of "):
         return _content(places.expand(name.removeprefix("content of ")))
-    if name.startswith("path "):
-        return _names_and_sizes(places.expand(name.removeprefix("path ")))
     match name:
         case "architecture":
             return platform.machine()
@@ -193,15 +191,3 @@ def native_flags(compiler: str) -> tuple[str, ...]:
         elif word.startswith(("-m", "--param=")):
             flags.append(word)
     return tuple(flags)
-
-
-def _names_and_sizes(path: str) -> str:
-    """The ``path`` fact, which only older saved jobs use. It is too weak for a key."""
-    if os.path.isfile(path):
-        return f"a file of {os.path.getsize(path)} bytes"
-    if not os.path.isdir(path):
-        return _MISSING
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    listed = itertools.islice((file for file in files if not file.endswith(".pyc")), 20_000)
-    sizes = sorted((file.removeprefix(path), os.lstat(file).st_size) for file in listed)
-    return f"a folder of {len(sizes)} files ({hashlib.sha256(repr(sizes).encode()).hexdigest()[:12]})"

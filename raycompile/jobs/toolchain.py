@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from raycompile.jobs import facts
-from raycompile.jobs.places import Places  # Saved jobs of the first release look for it in this module.
+from raycompile.jobs.places import Places
 
 ToolchainKind = Literal["triton", "cpp", "tuning", "graph"]
 """Each has a handler in ``workers/handler.py``. They are strings because keys and saved jobs hold them."""
