@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from raycompile.errors import SettingError
 from raycompile.jobs.environment import ENABLE_VARIABLE
-from raycompile.jobs.store_spec import StoreSpec
+from raycompile.jobs.store_spec import NO_CAP, StoreSpec
 from raycompile.system.redaction import redact
 
 OPTION_PREFIX = "raycompile."
@@ -66,8 +66,8 @@ class Settings:
     store_mode: str = "readwrite"
     """``readwrite``, ``readonly`` or ``off``."""
 
-    store_max_gb: float = 10.0
-    """Past this size, the store drops what was used least recently."""
+    store_max_gb: float | None = None
+    """Gives the store this size cap, unless someone has chosen a larger one. Unset: the store's own cap."""
 
     namespace: str = ""
     """Processes with the same namespace share cached graphs. Unset: the user's name."""
@@ -88,8 +88,8 @@ class Settings:
         return StoreSpec(self.store, self.store_mode == "readwrite", self.store_max_bytes, tag)
 
     @property
-    def store_max_bytes(self) -> int:
-        return int(min(self.store_max_gb * 1e9, 2**63))
+    def store_max_bytes(self) -> int | None:
+        return None if self.store_max_gb is None else int(min(self.store_max_gb * 1e9, NO_CAP))
 
     @property
     def namespace_or_user(self) -> str:

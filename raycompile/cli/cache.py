@@ -13,7 +13,7 @@ from raycompile.errors import RaycompileError
 from raycompile.jobs.store_spec import KINDS, Name
 from raycompile.store import transfer
 from raycompile.store.files import ServiceError
-from raycompile.store.store import Store
+from raycompile.store.store import Store, describe_cap
 from raycompile.system.redaction import redact
 
 _store_option = click.option("--store", help="A folder or an fsspec URL. By default, the `store` setting.")
@@ -42,11 +42,12 @@ def cache() -> None:
 @cache.command()
 @_store_option
 def info(store: str | None) -> None:
-    """Show what the store holds."""
+    """Show what the store holds, and its size cap."""
     with _opened(store) as (opened, _):
         click.echo(f"Store: {opened.location}")
         for kind, size in opened.sizes().items():
             click.echo(f"{kind:8} {size['entries']:9,} entries {size['bytes'] / 1e6:10,.1f} MB")
+        click.echo(f"Cap: {describe_cap(opened.cap())}")
 
 
 @cache.command()
@@ -91,11 +92,28 @@ def verify(store: str | None, repair: bool) -> None:
 
 @cache.command()
 @_store_option
-@click.option("--max-gb", help="By default, the `store_max_gb` setting.")
+@click.argument("gb")
+def cap(store: str | None, gb: str) -> None:
+    """Set the store's size cap to GB gigabytes, or to inf, for all who use it."""
+    if not gb.strip():
+        raise click.BadParameter("It is empty.", param_hint="GB")
+    with _opened(store, store_max_gb=gb) as (opened, chosen):
+        assert chosen.store_max_bytes is not None
+        opened.set_cap(chosen.store_max_bytes)
+        click.echo(f"Cap: {describe_cap(opened.cap())}")
+
+
+@cache.command()
+@_store_option
+@click.option("--max-gb", help="Prune to this size instead, once. The store's cap stays as it is.")
 def prune(store: str | None, max_gb: str | None) -> None:
-    """Remove the least recently used entries, down to the size cap."""
+    """Remove the least recently used entries, down to the store's size cap."""
     with _opened(store, store_max_gb=max_gb) as (opened, chosen):
-        click.echo(f"Removed {opened.prune(chosen.store_max_bytes):,} entries")
+        asked = chosen.store_max_bytes
+        max_bytes = asked if (max_gb or "").strip() else opened.cap(asked, may_write=True)
+        click.echo(
+            f"Removed {opened.prune(opened.settle_cap() if max_bytes is None else max_bytes):,} entries"
+        )
 
 
 @cache.command()

@@ -65,7 +65,7 @@ def _store(cluster: CommandConnection, settings: Settings) -> Finding:
     info = cluster.ask(StoreInfo(spec, with_a_write=spec.may_write))
     if "error" in info:
         return Finding("store", False, info["error"], "Fix that, name another `store`, or set `store_mode`.")
-    return Finding("store", True, f"{info['location']}, {settings.store_mode}")
+    return Finding("store", True, f"{info['location']}, {settings.store_mode}, cap {info['cap']}")
 
 
 def _builds(cluster: CommandConnection, settings: Settings) -> Iterator[Finding]:

@@ -158,12 +158,15 @@ class Put(Question[None]):
 
 
 class StoreDescription(TypedDict, total=False):
-    """Has either ``error``, or ``location`` and ``kinds``."""
+    """Has either ``error``, or all the other fields."""
 
     location: str
 
+    cap: str
+    """The size cap, in words."""
+
     kinds: dict[str, dict[str, int]]
-    """The number of ``entries`` and ``bytes`` of each kind."""
+    """The number of ``entries`` and ``bytes`` of each kind. Empty if the store may not be listed."""
 
     error: str
 

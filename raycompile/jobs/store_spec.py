@@ -9,6 +9,9 @@ from raycompile.system.redaction import redact
 EntryKind = Literal["kernels", "tuning", "graphs", "probes"]
 KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
 
+NO_CAP = 2**63
+"""The size cap of a store that is never pruned."""
+
 
 class Name(NamedTuple):
     """The name of one entry in the store."""
@@ -27,7 +30,9 @@ class StoreSpec:
     """A URL, or a folder on the head node. Empty for the default folder."""
 
     may_write: bool
-    max_bytes: int
+
+    max_bytes: int | None
+    """The cap that this client asks for. None leaves it to the store."""
 
     tag: str = ""
     """torch's cache key tag."""

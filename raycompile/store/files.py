@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +11,16 @@ from typing import NamedTuple
 from raycompile.errors import RaycompileError
 from raycompile.system.redaction import redact_message
 
+# fsspec's clients for SFTP, FTP and the like have one connection, which threads cannot share.
+_ONE_AT_A_TIME = threading.RLock()
+
 
 class ServiceError(RaycompileError):
     """An error of fsspec or of the service behind it, without the secrets of the store's URL."""
+
+
+class DeniedError(ServiceError):
+    """The service refused a request."""
 
 
 class File(NamedTuple):
@@ -26,6 +34,9 @@ class Folder:
 
     def __init__(self, root: str) -> None:
         self._root = Path(root)
+
+    def check_exists(self) -> None:
+        """A missing folder is an empty store: the first write makes it."""
 
     def read(self, path: str) -> bytes | None:
         try:
@@ -69,29 +80,55 @@ class Bucket:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        with self._redacting():
+        self._lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        with self._using():
             import fsspec
 
-            self._system, root = fsspec.url_to_fs(url, use_listings_cache=False)
+            # No options: some services, such as SFTP, fail on those that they do not know.
+            self._system, root = fsspec.url_to_fs(url)
+            if not self._system.async_impl:
+                self._lock = _ONE_AT_A_TIME
+            self._forget_listings()
         self._root = root.rstrip("/")
 
     @contextlib.contextmanager
-    def _redacting(self) -> Iterator[None]:
+    def _using(self) -> Iterator[None]:
         try:
-            yield
+            with self._lock:
+                yield
+        except ServiceError:
+            raise
         except Exception as error:  # Each service has errors of its own, and many quote the URL.
-            raise ServiceError(redact_message(f"{type(error).__name__}: {error}", self._url)) from None
+            kind = DeniedError if isinstance(error, PermissionError) else ServiceError
+            raise kind(redact_message(f"{type(error).__name__}: {error}", self._url)) from None
+
+    def _forget_listings(self) -> None:
+        """fsspec answers from the listings that it has seen, which lack what other processes wrote since."""
+        with self._lock:
+            self._system.invalidate_cache()
+
+    def check_exists(self) -> None:
+        """Raise if the URL names a bucket that does not exist. Making a folder there would create it."""
+        if not (bucket := self._root.partition("/")[0]) or bucket.endswith(":"):
+            return  # The service has paths from "/", or whole URLs.
+        with self._using(), contextlib.suppress(PermissionError):  # We may have rights only inside it.
+            try:
+                self._system.info(bucket)
+            except FileNotFoundError:
+                message = f"there is no bucket {bucket!r}. Correct the store's URL, or create the bucket"
+                raise ServiceError(redact_message(message, self._url)) from None
 
     def read(self, path: str) -> bytes | None:
-        with self._redacting(), contextlib.suppress(FileNotFoundError):
+        with self._using(), contextlib.suppress(FileNotFoundError):
             return bytes(self._system.cat_file(f"{self._root}/{path}"))
         return None
 
     def write(self, path: str, data: bytes) -> None:
-        with self._redacting():
+        with self._using():
             try:
                 self._system.pipe_file(target := f"{self._root}/{path}", data)
-            except FileNotFoundError:  # This service has real folders.
+            except FileNotFoundError:  # This service has real folders, or the bucket is missing.
+                self.check_exists()
                 self._system.makedirs(target.rpartition("/")[0], exist_ok=True)
                 self._system.pipe_file(target, data)
 
@@ -99,12 +136,16 @@ class Bucket:
         """A hit is to cost only a read, so here a file counts as used when it was written."""
 
     def remove(self, path: str) -> None:
-        with self._redacting(), contextlib.suppress(FileNotFoundError):
+        with self._using(), contextlib.suppress(FileNotFoundError):
             self._system.rm_file(f"{self._root}/{path}")
 
     def walk(self, path: str) -> Iterator[File]:
-        with self._redacting():
+        files = []
+        with self._using():
+            self._forget_listings()
             for name, info in self._system.find(f"{self._root}/{path}", detail=True).items():
                 when = info.get("LastModified") or info.get("mtime") or self._system.modified(name)
                 seconds = when if isinstance(when, (int, float)) else when.timestamp()
-                yield File(name.removeprefix(f"{self._root}/"), info["size"], seconds)
+                files.append(File(name.removeprefix(f"{self._root}/"), info["size"], seconds))
+            self._forget_listings()
+        return iter(files)

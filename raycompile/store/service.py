@@ -1,13 +1,16 @@
 """Batched access to whichever stores clients name."""
 
+import contextlib
 import logging
 import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from raycompile.jobs.store_spec import Name, StoreSpec
-from raycompile.store.store import Store
+from raycompile.jobs.questions import StoreDescription
+from raycompile.jobs.store_spec import NO_CAP, Name, StoreSpec
+from raycompile.store.files import DeniedError
+from raycompile.store.store import Store, describe_cap
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +32,28 @@ class StoreService:
 
     def put(self, spec: StoreSpec, name: Name, value: bytes, replace: bool) -> None:
         store = Store(spec.location)
-        if (replace or store.get(name) is None) and store.put(name, value, spec.max_bytes):
-            threading.Thread(target=self._prune, args=(store, name, spec.max_bytes), daemon=True).start()
+        if not replace and store.get(name) is not None:
+            return
+        cap = store.cap(spec.max_bytes, may_write=True)
+        is_time_to_prune = store.put(name, value, NO_CAP if cap is None else cap)
+        if is_time_to_prune or (cap is None and not self._pruning.locked()):
+            threading.Thread(target=self._prune, args=(store, name), daemon=True).start()
 
-    def info(self, spec: StoreSpec, with_a_write: bool) -> dict[str, object]:
+    def info(self, spec: StoreSpec, with_a_write: bool) -> StoreDescription:
         store = Store(spec.location)
         if with_a_write:
-            store.put(name := spec.name("probes", os.urandom(8).hex()), b"", spec.max_bytes)
+            store.put(name := spec.name("probes", os.urandom(8).hex()), b"", NO_CAP)
             store.remove(name)
-        return {"location": store.location, "kinds": store.sizes()}
+        cap = store.cap(spec.max_bytes if spec.may_write else None)
+        found: StoreDescription = {"location": store.location, "cap": describe_cap(cap), "kinds": {}}
+        with contextlib.suppress(DeniedError):  # A compile needs no right to list the store.
+            found["kinds"] = store.sizes()
+        return found
 
-    def _prune(self, store: Store, name: Name, max_bytes: int) -> None:
+    def _prune(self, store: Store, name: Name) -> None:
         try:
             with self._pruning:
-                store.prune_near(name, max_bytes)
+                if (cap := store.settle_cap()) < NO_CAP:
+                    store.prune_near(name, cap)
         except Exception:  # Each service has errors of its own, and a later put tries again.
             log.debug("cannot prune %s", store.location, exc_info=True)

@@ -1,8 +1,9 @@
-"""The store: ``FORMAT``, which holds the format's number, and one file an entry at ``v1/KIND/KE/KEY``.
+"""The store: the format's number in ``FORMAT``, the size cap in ``CAP``, and entries at ``v1/KIND/KE/KEY``.
 
 It has no index, so any number of processes on any number of machines can use it at once.
 """
 
+import itertools
 import logging
 import math
 import os
@@ -12,9 +13,9 @@ import time
 from collections.abc import Iterator, Sequence
 
 from raycompile.errors import RaycompileError
-from raycompile.jobs.store_spec import KINDS, Name
+from raycompile.jobs.store_spec import KINDS, NO_CAP, Name
 from raycompile.store import entry
-from raycompile.store.files import Bucket, File, Folder
+from raycompile.store.files import Bucket, DeniedError, File, Folder
 from raycompile.system.redaction import redact
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,12 @@ _ENTRIES = f"v{entry.FORMAT}"
 _PATH = re.compile(rf"{_ENTRIES}/({'|'.join(KINDS)})/([0-9a-f]{{2}})/(\2[0-9a-f]{{62}})")
 _ABANDONED_S = 3600.0
 _PRUNES_PER_CAP = 20  # On average, pruning runs once for each 5% of the size cap that is written.
+
+DEFAULT_CAP = 10**10
+
+# The file CAP holds the bytes that someone chose. Until someone has, it holds one of these words.
+_CAP_IS_DEFAULT = b"default"
+_CAP_IS_NONE = b"none"
 
 # Listing a bucket is slow and is charged for. So a write prunes only its own share of the keys.
 _MOST_SHARES = 16
@@ -37,6 +44,12 @@ def default_location() -> str:
     import platformdirs  # A head node that lacks it loses only the default store.
 
     return str(platformdirs.user_cache_path("raycompile") / "store")
+
+
+def describe_cap(cap: int | None) -> str:
+    if cap is None:
+        return f"not recorded yet ({DEFAULT_CAP / 1e9:g} GB, or none if the store is larger than that)"
+    return "none" if cap >= NO_CAP else f"{cap / 1e9:g} GB"
 
 
 def path_of(name: Name) -> str:
@@ -73,10 +86,60 @@ class Store:
         self._is_marked = bool(text := self._files.read("FORMAT"))
         if text:
             check_format(text, f"The store at {self.location}")
+        else:
+            self._files.check_exists()
+
+    def _read(self, path: str) -> bytes | None:
+        try:
+            return self._files.read(path)
+        except DeniedError:
+            # S3 answers so for a missing file if we may not list the bucket. FORMAT showed that we may read.
+            if self._is_marked:
+                return None
+            raise
+
+    def _write(self, path: str, data: bytes) -> None:
+        if not self._is_marked:
+            self._files.write("FORMAT", f"{entry.FORMAT}\n".encode())
+            self._is_marked = True
+        self._files.write(path, data)
+
+    def cap(self, asked: int | None = None, may_write: bool = False) -> int | None:
+        """The bytes that the store may hold, or None if no cap is recorded yet.
+
+        ``asked`` is a client's own setting. That becomes the cap unless someone has chosen a larger one.
+        """
+        text = (self._read("CAP") or b"").strip()
+        chosen = int(text) if text.isdigit() else None
+        if asked is not None and (chosen is None or asked > chosen):
+            if may_write:
+                self.set_cap(asked)
+            return asked
+        if chosen is not None or not text:
+            return chosen
+        return DEFAULT_CAP if text == _CAP_IS_DEFAULT else NO_CAP  # A damaged file must cost no entry.
+
+    def set_cap(self, max_bytes: int) -> None:
+        self._write("CAP", f"{max_bytes}\n".encode())
+
+    def settle_cap(self) -> int:
+        """The cap, after recording one if there is none. That can list the whole store.
+
+        A store that is past the default was filled under a larger cap, which is unknown. So it gets none.
+        """
+        if (cap := self.cap()) is not None:
+            return cap
+        is_past = any(
+            it > DEFAULT_CAP for it in itertools.accumulate(file.size for _, file in self.entries())
+        )
+        if (cap := self.cap()) is not None:  # Someone has chosen one meanwhile.
+            return cap
+        self._write("CAP", (_CAP_IS_NONE if is_past else _CAP_IS_DEFAULT) + b"\n")
+        return NO_CAP if is_past else DEFAULT_CAP
 
     def get(self, name: Name, may_write: bool = True) -> bytes | None:
         """The entry's value, or None if it is missing or damaged. The next ``put`` repairs damage."""
-        if (data := self._files.read(path := path_of(name))) is None:
+        if (data := self._read(path := path_of(name))) is None:
             return None
         try:
             value = entry.decode(name, data)
@@ -100,13 +163,10 @@ class Store:
         return random.SystemRandom().random() * max_bytes < len(data) * _PRUNES_PER_CAP * often
 
     def write_encoded(self, name: Name, data: bytes) -> None:
-        if not self._is_marked:
-            self._files.write("FORMAT", f"{entry.FORMAT}\n".encode())
-            self._is_marked = True
-        self._files.write(path_of(name), data)
+        self._write(path_of(name), data)
 
     def read_encoded(self, name: Name) -> bytes | None:
-        return self._files.read(path_of(name))
+        return self._read(path_of(name))
 
     def remove(self, name: Name) -> None:
         self._files.remove(path_of(name))

@@ -106,7 +106,7 @@ from tests.support.cluster import eventually
 noise = "char noise[] = {{%s}};" % ",".join(str(byte % 128) for byte in os.urandom(50_000))
 assert answer(tiny_jobs.submit(1, extra=noise, store=StoreSpec("{store}", True, {CAP}))) == 1
 eventually(lambda: raycompile.stats().fallback_reasons == {{"store_unavailable": 1}})
-assert [file.name for file in Path("{store}").rglob("*") if file.is_file()] == ["FORMAT"]
+assert sorted(file.name for file in Path("{store}").rglob("*") if file.is_file()) == ["CAP", "FORMAT"]
 """
     small = [*UNSHARE, "sh", "-ec", 'mount -t tmpfs -o size=16k none "$0"; exec "$@"', store]
     done = subprocess.run([*small, *tiny_jobs.script(script)], capture_output=True, text=True)

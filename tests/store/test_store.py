@@ -154,7 +154,7 @@ def test_the_commands(location, tmp_path):
     assert "3 entries, and left out 1" in cache("export", location, tmp_path / "warm.tar").output
     assert [cache("verify", location, *flag).exit_code for flag in (["--repair"], [])] == [0, 0]
     cache("clear", location, "tuning")
-    assert [line.split()[1] for line in cache("info", location).output.splitlines()[1:]] == [
+    assert [line.split()[1] for line in cache("info", location).output.splitlines()[1:-1]] == [
         "1",
         "0",
         "1",
@@ -169,7 +169,7 @@ def test_clear_leaves_other_files_in_the_folder(tmp_path):
     Store(str(tmp_path)).put(name(0), b"value", NO_CAP)
     (tmp_path / "v1" / "notes.txt").write_text("mine")
     assert (cache("clear", tmp_path).exit_code, cache("prune", tmp_path).exit_code) == (0, 0)
-    assert sorted(file.name for file in contents(tmp_path)) == ["FORMAT", "notes.txt"]
+    assert sorted(file.name for file in contents(tmp_path)) == ["CAP", "FORMAT", "notes.txt"]
 
 
 @pytest.mark.parametrize(
