@@ -156,7 +156,7 @@ class LocalCluster:
             **(env or {}),
         }
         if not shutil.which("nvidia-smi"):
-            self._env |= {name: f"{_SITE}:{self._env.get(name, _SITE)}" for name in ("PATH", "PYTHONPATH")}
+            self._env |= {"PYTHONPATH": f"{_SITE}:{self._env.get('PYTHONPATH', _SITE)}"}
         self._head_options = [f"--num-cpus={cpus}", *head_options]
         self.nodes = []
         try:

@@ -3,6 +3,7 @@
 import os
 import queue
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +17,16 @@ from raycompile.workers.process import Builder, build_aside
 # A graph can mix Triton and C++, and two jobs with different settings can share a cluster.
 _BUILDERS_KEPT = 2
 
-_QUERY_S = 60.0  # nvidia-smi hangs on a GPU that has fallen off the bus.
+_QUERY_S = 60.0  # The driver hangs on a GPU that has fallen off the bus.
+
+# Asks CUDA, as torch does, but makes no context. nvidia-smi would give a MIG slice its whole GPU's name.
+_PRINT_GPU_MODEL = """
+import ctypes
+cuda, gpu, name = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(256)
+if error := cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(gpu), 0) or cuda.cuDeviceGetName(name, 256, gpu):
+    raise SystemExit(f"CUDA error {error}")
+print(name.value.decode())
+"""
 
 
 class CompileActor:
@@ -85,9 +95,9 @@ class TuningActor:
         pass
 
     def model(self) -> str:
-        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Makes CUDA number GPUs as nvidia-smi does.
-        query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=name", "--format=csv,noheader"]
+        """The name that torch gives this actor's GPU."""
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Makes CUDA number GPUs as Ray does.
+        query = [sys.executable, "-c", _PRINT_GPU_MODEL]
         return subprocess.check_output(query, text=True, timeout=_QUERY_S).strip()
 
     def prepare(self, toolchain: Toolchain) -> Outcome | None:

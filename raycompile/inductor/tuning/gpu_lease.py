@@ -38,7 +38,8 @@ def _describe(index: int) -> Gpu:
     # An index may mean another GPU in another process. Any other name is passed on as it is.
     names = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     name = names[index].strip() if index < len(names) else ""
-    return Gpu(properties.name, name if name and not name.isdecimal() else f"GPU-{properties.uuid}")
+    by_uuid = f"{'MIG' if ' MIG ' in properties.name else 'GPU'}-{properties.uuid}"
+    return Gpu(properties.name, name if name and not name.isdecimal() else by_uuid)
 
 
 def _toolchain() -> Toolchain:

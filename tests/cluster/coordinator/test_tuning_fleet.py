@@ -3,6 +3,7 @@ import subprocess
 from types import SimpleNamespace
 
 from raycompile.cluster.coordinator import tuning_fleet
+from raycompile.cluster.coordinator.actors import TuningActor
 from raycompile.jobs.job import Verdict
 from raycompile.jobs.questions import RequestTuner
 from raycompile.jobs.trial import Gpu
@@ -55,3 +56,23 @@ def test_a_marked_gpus_actor_stays_while_a_client_has_its_seat(tiny_jobs, monkey
         assert (await actors.measure("rank", handle.tuner, tiny_jobs.job(1), 1)).verdict is Verdict.LOST
 
     asyncio.run(idle_twice())
+
+
+CUDA_WITH_A_MIG_SLICE = """
+#include <stdio.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGet(int *gpu, int index) { *gpu = 7; return index; }
+int cuDeviceGetName(char *name, int size, int gpu) {
+    snprintf(name, size, "NVIDIA A100-SXM4-40GB MIG 1g.5gb");
+    return gpu != 7;
+}
+"""
+
+
+def test_a_marked_mig_slice_has_the_name_that_torch_gives_it(tmp_path, monkeypatch):
+    """That is CUDA's. Under the whole GPU's name, the slice would time kernels for whole GPUs."""
+    build = ["g++", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(build, input=CUDA_WITH_A_MIG_SLICE, text=True, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "")  # So that it is put back.
+    assert TuningActor("tuning-0", None).model() == "NVIDIA A100-SXM4-40GB MIG 1g.5gb"

@@ -22,6 +22,10 @@ def _pad_results():
         handler.archive.pack = lambda files: pack({name: it + padding for name, it in files.items()})
 
 
+if "cuDeviceGetName" in str(sys.orig_argv):  # A tuning actor asks for its GPU's model.
+    print(os.environ.get("TEST_GPU_MODEL", "NVIDIA H100 80GB HBM3"), flush=True)
+    os._exit(0)
+
 os.register_at_fork(after_in_child=_simulate_a_gpu)
 if "TEST_PADDING" in os.environ:
     os.register_at_fork(after_in_parent=_pad_results)
