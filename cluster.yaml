@@ -61,6 +61,8 @@ setup_commands:
   - ~/uv/bin/uv venv --allow-existing --python 3.12.3 ~/env
   - ~/uv/bin/uv pip install --python ~/env 'ray[default,client]==2.61.0' torch==2.14.1 boto3 ~/raycompile
   - grep -q env/bin/activate ~/.bashrc || echo '. ~/env/bin/activate' >>~/.bashrc
+  # For your own programs on the node. Before Ray 2.61, they send no token without it.
+  - grep -q RAY_AUTH_MODE ~/.bashrc || echo 'export RAY_AUTH_MODE=token' >>~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []
 

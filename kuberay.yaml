@@ -1,7 +1,9 @@
 # A head, a GPU pod to run on, and build pods that come and go with demand, for KubeRay 1.6 or later.
 #
 # Before you apply it, name an image of your own with Ray 2.61.0, torch 2.14.1, g++, Python's headers and
-# raycompile. All pods use it, so that their toolchains match. KubeRay makes the token, in a Secret.
+# raycompile. All pods use it, so that their toolchains match. KubeRay makes the token, in a Secret, and gives
+# it to these pods with RAY_AUTH_MODE=token. A program in any other pod needs that variable, and the token in
+# RAY_AUTH_TOKEN.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -15,7 +15,7 @@ from raycompile.cluster.sidecar.main import MOST_A_CALL
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import GraphBuild, Job, Outcome, TritonBuild, Verdict
 from raycompile.jobs.places import Places
-from raycompile.jobs.protocol import Finished, Hello, Priority, Submit
+from raycompile.jobs.protocol import ClusterSpec, Finished, Hello, Priority, Submit
 from raycompile.jobs.store_spec import StoreSpec
 from raycompile.jobs.toolchain import Toolchain
 
@@ -97,7 +97,7 @@ def graph_job(key, seconds):
 async def rank(coordinator, jobs, max_workers, stored):
     """Asks as a sidecar does for what is not `stored`, and fetches nothing. Returns its longest poll."""
     name = os.urandom(8).hex()
-    await coordinator.join.remote(name, Hello(None, None, "{}"), "", True)
+    await coordinator.join.remote(name, Hello(ClusterSpec(), None, "{}"), "", True)
 
     missing, silences = set(range(len(jobs))), [0.0]
 

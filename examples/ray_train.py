@@ -3,7 +3,10 @@
 Leave the cluster some CPUs beyond those that the trainers reserve: builds need them.
 """
 
+import os
 import tempfile
+
+os.environ.setdefault("RAY_AUTH_MODE", "token")  # Off by default before Ray 2.61, and read on import.
 
 import ray.train.torch
 import torch

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from raycompile.errors import SettingError
 from raycompile.jobs.environment import ENABLE_VARIABLE
+from raycompile.jobs.protocol import ClusterSpec
 from raycompile.jobs.store_spec import NO_CAP, StoreSpec
 from raycompile.system.redaction import redact
 
@@ -29,6 +30,9 @@ class Settings:
 
     address: str | None = None
     """The cluster: ``host:port``, ``ray://host:port``, ``auto`` or ``local``. Unset: look for one."""
+
+    allow_unauthenticated: bool = False
+    """Use a cluster over the network although it asks for no token."""
 
     fallback: bool = True
     """On: work that the cluster cannot do is done here. Off: that is an error."""
@@ -81,6 +85,10 @@ class Settings:
     def __repr__(self) -> str:
         fields = (f"{name}={_shown(value)}" for name, value in vars(self).items())
         return f"Settings({', '.join(fields)})"
+
+    @property
+    def cluster(self) -> ClusterSpec:
+        return ClusterSpec(self.address, self.allow_unauthenticated)
 
     def store_spec(self, tag: str = "") -> StoreSpec | None:
         if self.store_mode == "off":
@@ -217,6 +225,7 @@ def _pieces(value: object) -> str:
 
 _PARSERS: dict[str, Callable[[object], object]] = {
     "address": _address,
+    "allow_unauthenticated": _flag,
     "fallback": _flag,
     "worker_wait_s": _wait,
     "force": _flag,

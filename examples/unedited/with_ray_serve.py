@@ -4,6 +4,10 @@ This starts its own Ray, whose workers inherit the variable. On a running cluste
 `ray_actor_options={"runtime_env": {"env_vars": {"RAYCOMPILE_ENABLE": "1"}}}`.
 """
 
+import os
+
+os.environ.setdefault("RAY_AUTH_MODE", "token")  # Off by default before Ray 2.61, and read on import.
+
 import torch
 from ray import serve
 

@@ -43,7 +43,7 @@ def examine(address: str | None) -> Iterator[Finding]:
     for name, hint in all_settings.misspelt_variables():
         yield Finding("settings", False, f"{name} is not a setting. {hint}", "Rename it, or unset it.")
 
-    with contextlib.closing(CommandConnection(settings.address, may_start=True)) as cluster:
+    with contextlib.closing(CommandConnection(settings.cluster, may_start=True)) as cluster:
         try:
             found = cluster.ask(DescribeCluster())
             nodes = len(found["nodes"])

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 
 from raycompile.client.sidecar_process import SidecarProcess
 from raycompile.errors import ClusterUnavailableError
-from raycompile.jobs.protocol import Call, Lost, Notice, Reply
+from raycompile.jobs.protocol import Call, ClusterSpec, Lost, Notice, Reply
 from raycompile.jobs.questions import Question
 
 _ANSWER_S = 120.0
@@ -17,7 +17,7 @@ _Answer = TypeVar("_Answer")
 class CommandConnection:
     """Asks the cluster one question at a time, and waits for each answer."""
 
-    def __init__(self, address: str | None, may_start: bool) -> None:
+    def __init__(self, cluster: ClusterSpec, may_start: bool) -> None:
         """``may_start`` allows a private instance to be started for it."""
         self._notices: queue.SimpleQueue[list[Notice]] = queue.SimpleQueue()
         self._number = 0
@@ -25,7 +25,7 @@ class CommandConnection:
         self._sidecar: SidecarProcess | None = None
         try:
             self._sidecar = SidecarProcess(
-                address, lambda _sidecar, notices: self._notices.put(notices), may_start
+                cluster, lambda _sidecar, notices: self._notices.put(notices), may_start
             )
         except OSError as error:
             self._lost = Lost(f"the sidecar process did not start: {error}")

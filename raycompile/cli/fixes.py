@@ -3,13 +3,18 @@
 import re
 
 _FIXES = {
-    r"nothing answers|could not be looked up": "Start the head with `ray start --head`, or correct "
-    "RAYCOMPILE_ADDRESS or RAY_ADDRESS.",
-    r"no cluster was started": "Run `ray start --head`, or name a cluster in RAYCOMPILE_ADDRESS.",
+    r"has no authentication": "Run `ray get-auth-token --generate`, copy ~/.ray/auth_token to each machine, "
+    "and set RAY_AUTH_MODE=token for each `ray start` and for your program. If you trust all who can reach "
+    "the cluster, set RAYCOMPILE_ALLOW_UNAUTHENTICATED=1 and RAY_AUTH_MODE=disabled instead.",
+    r"nothing answers|could not be looked up": "Start the head with `RAY_AUTH_MODE=token ray start --head`, "
+    "or correct RAYCOMPILE_ADDRESS or RAY_ADDRESS.",
+    r"no cluster was started": "Run `RAY_AUTH_MODE=token ray start --head`, or name a cluster in "
+    "RAYCOMPILE_ADDRESS.",
     r"address of a dashboard|is not host:port": "Set RAYCOMPILE_ADDRESS to HEAD:6379.",
     r"did not let us join": "Run `ray start --address=HEAD:6379` on this machine, or use ray://HEAD:10001. "
-    "See that ~/.ray/auth_token is the head's.",
-    r"[Tt]oken": "Copy the head's ~/.ray/auth_token to this machine, or set RAY_AUTH_TOKEN.",
+    "See that RAY_AUTH_MODE is token, and that ~/.ray/auth_token is the head's.",
+    r"[Tt]oken": "Set RAY_AUTH_MODE as the cluster has it. Copy the head's ~/.ray/auth_token to this "
+    "machine, or set RAY_AUTH_TOKEN.",
     r"Version mismatch": "Install the cluster's versions of Ray and Python here.",
     r"ray\[client\]": "Install the extra: pip install 'ray[client]'.",
     r"coordinator did not start": "See that the head has raycompile's dependencies, and read its Ray logs.",

@@ -17,9 +17,9 @@ from pathlib import Path
 import click
 
 from raycompile import settings
-from raycompile.client import closing_summary
 from raycompile.errors import SettingError
 from raycompile.jobs.environment import ENABLE_VARIABLE
+from raycompile.report import closing_summary
 
 _IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
 _STDERR = 2

@@ -24,7 +24,7 @@ def status(address: str | None, as_json: bool) -> None:
     """
     try:
         chosen = settings.resolve({"address": address})
-        with contextlib.closing(CommandConnection(chosen.address, may_start=False)) as cluster:
+        with contextlib.closing(CommandConnection(chosen.cluster, may_start=False)) as cluster:
             found = cluster.ask(DescribeCluster())
             store = (
                 cluster.ask(StoreInfo(spec, with_a_write=False)) if (spec := chosen.store_spec()) else None

@@ -51,11 +51,11 @@ _Answer = TypeVar("_Answer")
 class Client:
     """Runs this process's jobs on one cluster, with fallback. Its public methods are thread-safe."""
 
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, cluster: protocol.ClusterSpec) -> None:
         self._clock = AwakeClock()
         self._events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._cluster = ClusterConnection(
-            address, self._clock, lambda *args: self._events.put(partial(self._on_notices, *args))
+            cluster, self._clock, lambda *args: self._events.put(partial(self._on_notices, *args))
         )
         self._local = LocalBuilders(lambda *report: self._events.put(partial(self._on_local, *report)))
         self._calls = Calls(self._cluster, self._clock)

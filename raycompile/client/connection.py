@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from raycompile.client.sidecar_process import SidecarProcess
-from raycompile.jobs.protocol import Lost, Notice, Request, Status
+from raycompile.jobs.protocol import ClusterSpec, Lost, Notice, Request, Status
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.system.clock import AwakeClock
 
@@ -23,9 +23,9 @@ class ClusterConnection:
     """
 
     def __init__(
-        self, address: str | None, clock: AwakeClock, deliver: Callable[[SidecarProcess, list[Notice]], None]
+        self, cluster: ClusterSpec, clock: AwakeClock, deliver: Callable[[SidecarProcess, list[Notice]], None]
     ) -> None:
-        self._address = address
+        self._spec = cluster
         self._clock = clock
         self._deliver = deliver
         self._sidecar: SidecarProcess | None = None
@@ -58,7 +58,7 @@ class ClusterConnection:
         if self._sidecar is not None or self._clock.now() < self._retry_at:
             return
         try:
-            self._sidecar = SidecarProcess(self._address, self._deliver)
+            self._sidecar = SidecarProcess(self._spec, self._deliver)
         except OSError as error:
             self.fail(f"the sidecar process did not start: {error}")
         self._heard_at = self._clock.now()

@@ -1,11 +1,12 @@
-"""This process's clients: one for each value of ``address`` that it has used."""
+"""This process's clients: one for each cluster that it has used."""
 
 import atexit
 import os
 import threading
 
-from raycompile.client import closing_summary
 from raycompile.client.client import Client
+from raycompile.jobs.protocol import ClusterSpec
+from raycompile.report import closing_summary
 
 
 class _Registry:
@@ -16,17 +17,17 @@ class _Registry:
 
     def forget(self) -> None:
         self.lock = threading.Lock()
-        self.clients: dict[str | None, Client] = {}
+        self.clients: dict[ClusterSpec, Client] = {}
 
 
 _registry = _Registry()
 
 
-def client_for(address: str | None) -> Client:
+def client_for(cluster: ClusterSpec) -> Client:
     with _registry.lock:
-        client = _registry.clients.get(address)
+        client = _registry.clients.get(cluster)
         if client is None or client.is_closed:
-            client = _registry.clients[address] = Client(address)
+            client = _registry.clients[cluster] = Client(cluster)
         return client
 
 

@@ -11,19 +11,33 @@ import time
 from collections.abc import Callable, Mapping
 
 from raycompile.client import logs
-from raycompile.jobs.protocol import AlarmSet, Hello, Lost, Notice, Request
+from raycompile.jobs.protocol import AlarmSet, ClusterSpec, Hello, Lost, Notice, Request
 from raycompile.system.processes import Helper, start_thread, tail
 
 _PACKAGE_FIELDS = ("pip", "uv", "conda", "py_executable", "image_uri")
 _EXIT_S = 7.0  # Time for the sidecar to exit. It may still be writing a graph to the store.
 
 
-def _hello(address: str | None, may_start: bool) -> Hello:
+def _packages(runtime_env: Mapping[str, object]) -> dict[str, object]:
+    """The parts of a Ray job's ``runtime_env`` that actors need in order to have the same packages."""
+    packages = {name: runtime_env[name] for name in _PACKAGE_FIELDS if name in runtime_env}
+    # A command such as `uv run` reads the project in the job's working folder, and pip can be told to.
+    command = str(packages.get("py_executable") or "").strip()
+    is_plain_python = not command or (command.startswith("/") and len(command.split()) == 1)
+    needs_folder = not is_plain_python or "RAY_RUNTIME_ENV_CREATE_WORKING_DIR" in repr(packages)
+    # Ray has by now replaced a local folder by the URI of its upload. We upload none ourselves.
+    if needs_folder and "://" in str(runtime_env.get("working_dir")):
+        packages["working_dir"] = runtime_env["working_dir"]
+    return packages
+
+
+def _hello(cluster: ClusterSpec, may_start: bool) -> Hello:
     """The sidecar's first message. Ray is consulted only if the user's program has imported it."""
     own_cluster = None
     runtime_env: Mapping[str, object] = {}
     with contextlib.suppress(ValueError, KeyError, TypeError):  # Set by `ray job submit`.
         runtime_env = dict(json.loads(os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"])["runtime_env"])
+        own_cluster = os.environ["RAY_ADDRESS"]
     # A module of the user's own may be named ray. Only the real one has this extension.
     ray = sys.modules.get("ray") if "ray._raylet" in sys.modules else None
     if hasattr(ray, "is_initialized") and ray is not None and ray.is_initialized():
@@ -32,11 +46,9 @@ def _hello(address: str | None, may_start: bool) -> Hello:
         else:
             context = ray.get_runtime_context()
             own_cluster, runtime_env = context.gcs_address, context.runtime_env
-    packages = {
-        name: runtime_env[name] for name in _PACKAGE_FIELDS if name in runtime_env and address != "local"
-    }
+    packages = {} if cluster.address == "local" else _packages(runtime_env)
     name = f"{os.path.basename(sys.argv[0] if sys.argv else '')} ({os.getpid()} on {socket.gethostname()})"
-    return Hello(address, own_cluster, json.dumps(packages, sort_keys=True), name, may_start)
+    return Hello(cluster, own_cluster, json.dumps(packages, sort_keys=True), name, may_start)
 
 
 class SidecarProcess:
@@ -44,12 +56,12 @@ class SidecarProcess:
 
     def __init__(
         self,
-        address: str | None,
+        cluster: ClusterSpec,
         deliver: Callable[["SidecarProcess", list[Notice]], None],
         may_start: bool = True,
     ) -> None:
         """Raises OSError if the sidecar, or a thread for it, cannot start."""
-        self._hello = _hello(address, may_start)
+        self._hello = _hello(cluster, may_start)
         self._deliver = deliver
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._helper = Helper("raycompile.cluster.sidecar.main", os.environ, logs.new(), runs_user_code=False)

@@ -32,10 +32,18 @@ class Priority(enum.IntEnum):
 
 
 @dataclass(frozen=True)
+class ClusterSpec:
+    """Which cluster to use, and on what terms. Both fields are the settings of those names."""
+
+    address: str | None = None
+    allow_unauthenticated: bool = False
+
+
+@dataclass(frozen=True)
 class Hello:
     """The first message to a sidecar."""
 
-    address: str | None
+    cluster: ClusterSpec
 
     own_cluster: str | None
     """The address of the cluster that the client's process is part of."""

@@ -12,7 +12,7 @@ from raycompile.client import cache_locks, registry
 from raycompile.client.client import Client
 from raycompile.jobs import archive
 from raycompile.jobs.archive import Destination
-from raycompile.jobs.protocol import Priority
+from raycompile.jobs.protocol import ClusterSpec, Priority
 from raycompile.system import machine
 from tests.support.cluster import eventually, free_port
 from tests.support.tiny_jobs import answer
@@ -85,10 +85,10 @@ def test_builds_take_turns_where_only_one_fits(tiny_jobs, monkeypatch, ranks, gi
 
 def test_ranks_that_share_a_folder_build_once(tiny_jobs):
     order = tiny_jobs.order(tiny_jobs.job(1, tiny_jobs.at_gate), fallback=True)
-    other_rank = Client(tiny_jobs.address)
+    other_rank = Client(ClusterSpec(tiny_jobs.address))
     first = other_rank.submit(order)
     tiny_jobs.running(1)
-    second = registry.client_for(tiny_jobs.address).submit(order)
+    second = registry.client_for(ClusterSpec(tiny_jobs.address)).submit(order)
     assert answer(tiny_jobs.submit(2, fallback=True)) == 2
     tiny_jobs.open_gate()
     assert (answer(first), answer(second), len(tiny_jobs.runs(1))) == (1, 1, 1)
@@ -98,7 +98,10 @@ def test_ranks_that_share_a_folder_build_once(tiny_jobs):
 
 def test_a_held_lock_takes_no_slot_and_is_waited_for_only_so_long(tiny_jobs, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "16")
-    client, lock = registry.client_for(tiny_jobs.address), str(tiny_jobs.folder / "inductor.lock")
+    client, lock = (
+        registry.client_for(ClusterSpec(tiny_jobs.address)),
+        str(tiny_jobs.folder / "inductor.lock"),
+    )
     orders = [tiny_jobs.order(tiny_jobs.job(number), fallback=True) for number in (1, 2)]
     with FileLock(lock):
         kept, dropped = (

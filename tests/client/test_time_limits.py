@@ -7,6 +7,7 @@ import pytest
 import raycompile
 from raycompile.client import calls, fallback, registry, sidecar_process
 from raycompile.client.calls import NoAnswerError
+from raycompile.jobs.protocol import ClusterSpec
 from raycompile.jobs.questions import Claim, Publish, Put
 from raycompile.jobs.store_spec import StoreSpec
 from raycompile.store.store import Store
@@ -76,7 +77,7 @@ def test_a_question_that_is_never_answered_fails_and_the_next_does_not_wait(
 ):
     use_sidecar(IDLE_SIDECAR)
     monkeypatch.setattr(calls, "_ANSWER_S", 0.2)
-    client = registry.client_for(None)
+    client = registry.client_for(ClusterSpec())
     with pytest.raises(NoAnswerError, match="Publish request got no answer"):
         client.call(Publish("key", "value")).result(30)
     with pytest.raises(NoAnswerError, match="stopped answering"):
@@ -93,7 +94,7 @@ def test_the_alarm_that_ends_a_stuck_sidecar_gives_the_cause(tiny_jobs, use_side
 def test_closing_sends_what_is_queued(tiny_jobs):
     spec = StoreSpec(str(tiny_jobs.folder / "store"), may_write=True, max_bytes=2**30)
     names = [spec.name("graphs", str(number)) for number in range(5)]
-    client = registry.client_for("local")
+    client = registry.client_for(ClusterSpec("local"))
     for name in names:  # More than the socket holds before the sidecar has started.
         client.call(Put(spec, name, bytes(2**20), replace=False))
     raycompile.shutdown()
@@ -102,7 +103,7 @@ def test_closing_sends_what_is_queued(tiny_jobs):
 
 def test_closing_ends_a_frozen_sidecar_that_has_requests_queued(tiny_jobs, monkeypatch):
     monkeypatch.setattr(sidecar_process, "_EXIT_S", 0.2)
-    connection = sidecar_process.SidecarProcess("local", lambda *_: None)
+    connection = sidecar_process.SidecarProcess(ClusterSpec("local"), lambda *_: None)
     (sidecar,) = sidecars()
     sidecar.send_signal(signal.SIGSTOP)
     connection.send(bytes(2**22))

@@ -12,6 +12,7 @@ import termios
 import pytest
 
 from raycompile.client import registry
+from raycompile.jobs.protocol import ClusterSpec
 from raycompile.jobs.questions import Fetch
 from raycompile.jobs.store_spec import StoreSpec
 
@@ -65,7 +66,7 @@ def test_a_job_of_several_nodes_is_told_once_that_it_shares_nothing(
         monkeypatch.setenv(name, value)
     store = StoreSpec(str(tiny_jobs.folder), False, 1)
     for _ in range(2):
-        registry.client_for(None).call(Fetch(store, store.name("graphs", ""))).result(60)
+        registry.client_for(ClusterSpec()).call(Fetch(store, store.name("graphs", ""))).result(60)
         registry.close_all()
     assert ["share no builds" in warning for warning in warnings_given()] == [True] * warnings
 

@@ -9,6 +9,7 @@ import pytest
 
 import raycompile
 from raycompile.client import registry
+from raycompile.jobs.protocol import ClusterSpec
 from raycompile.jobs.questions import Prefetch
 from raycompile.jobs.store_spec import StoreSpec
 from raycompile.store.store import Store
@@ -140,6 +141,6 @@ def test_a_store_in_trouble_fails_no_build(
 
 @pytest.mark.slow
 def test_a_missing_timing_starts_the_private_instance_so_that_ranks_can_agree(tiny_jobs, tmp_path):
-    store, client = StoreSpec(str(tmp_path / "store"), True, CAP), registry.client_for("local")
+    store, client = StoreSpec(str(tmp_path / "store"), True, CAP), registry.client_for(ClusterSpec("local"))
     client.call(Prefetch(store, (store.name("tuning", "missing"),))).result(60)
     eventually(lambda: client.is_up)

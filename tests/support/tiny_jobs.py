@@ -85,7 +85,7 @@ class TinyJobs:
 
     def submit(self, number, fault="", extra="", **how):
         order = self.order(self.job(number, fault, extra), **how)
-        return registry.client_for(order.settings.address).submit(order)
+        return registry.client_for(order.settings.cluster).submit(order)
 
     def runs(self, number=None):
         lines = map(str.split, self._log.read_text().splitlines())

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 from raycompile._version import __version__
 from raycompile.cluster.coordinator.ray_types import ActorHandle, ObjectRef
-from raycompile.cluster.sidecar import discovery, private_instance
+from raycompile.cluster.sidecar import authentication, discovery, private_instance
 from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.jobs.protocol import Hello
 from raycompile.system.processes import PACKAGE
@@ -57,6 +57,9 @@ class Connection:
         self.client = os.urandom(8).hex()
         with deadline(_JOIN_S, "the cluster's address could not be looked up"):
             address = discovery.find(hello)
+            check = None
+            if address is not None and authentication.is_required(address, hello):
+                check = authentication.Check(address)
         on_found(is_private := address is None)
         if is_private:
             private_instance.use_private_environment()
@@ -69,6 +72,9 @@ class Connection:
 
         is_ray_client = address.startswith("ray://")
         seconds = _START_S if is_private or is_ray_client else _JOIN_S
+        if check is not None:
+            with deadline(_JOIN_S, f"the cluster at {address} did not let us join"):
+                check.wait()
         # With a wrong token, Ray 2.52 tries again and again instead of failing.
         with deadline(seconds, f"the cluster at {address} did not let us join or accept our token"):
             try:
@@ -87,8 +93,7 @@ class Connection:
 
     def _lease_private(self, may_start: bool) -> str:
         self._lease = private_instance.Lease(self._release, may_start)
-        import ray  # noqa: F401  # The slow import overlaps with the instance's start.
-
+        private_instance.recognize_its_raylet()  # Its slow import of Ray overlaps with the instance's start.
         address, os.environ["RAY_AUTH_TOKEN"] = self._lease.wait()
         return address
 

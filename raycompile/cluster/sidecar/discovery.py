@@ -17,7 +17,7 @@ class NoClusterError(Exception):
 
 def find(hello: Hello) -> str | None:
     """The address of a cluster that is listening, or None for a private instance."""
-    address = hello.address
+    address = hello.cluster.address
     if address in (None, "auto"):
         address = hello.own_cluster or os.environ.get("RAY_ADDRESS", "").strip() or address
     if address == "local":
@@ -50,15 +50,19 @@ def _started_here() -> str:
     return address
 
 
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if not host or not port.isdecimal():
+        raise NoClusterError(f"the address {redact(address)!r} is not host:port or ray://host:port")
+    return host.strip("[]"), int(port)
+
+
 def _check_listening(address: str) -> None:
     """Raise unless the address accepts connections. Ray would retry a dead one for 15 minutes."""
     shown = redact(address)
     if address.startswith(("http://", "https://")):
         raise NoClusterError(f"{shown} is the address of a dashboard; give host:port or ray://host:port")
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    if not host or not port.isdecimal():
-        raise NoClusterError(f"the address {shown!r} is not host:port or ray://host:port")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+        socket.create_connection(host_and_port(address), _CONNECT_TIMEOUT_S).close()
     except (OSError, OverflowError) as error:
         raise NoClusterError(f"nothing answers at {shown} ({error})") from None

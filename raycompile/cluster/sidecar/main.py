@@ -92,7 +92,9 @@ class Sidecar:
         hello = self._client.recv()
         for work in (self._read_client, self._look_up):
             threading.Thread(target=self._or_give_up, args=[work], daemon=True).start()
-        self._cluster = cluster = Connection(hello, self._deadline, partial(self._on_found, hello.address))
+        self._cluster = cluster = Connection(
+            hello, self._deadline, partial(self._on_found, hello.cluster.address)
+        )
         self._store.actor.set_result(cluster.store_service)
         threading.Thread(target=self._or_give_up, args=[partial(self._forward, cluster)], daemon=True).start()
         self._poll(cluster)

@@ -41,6 +41,10 @@ _CONNECT_S = 10.0
 _PATH_FOR_RAY = re.compile(r"[\w./-]{1,34}", re.ASCII)
 _OTHER_TEMP_FOLDERS = "/tmp", "/var/tmp", "/dev/shm"
 
+# `ray.init("auto")` joins the cluster of any process whose program has "raylet" in its name. The user's own
+# program must not end up in this instance, so its raylet runs under another name.
+_RAYLET_NAME = "raycompile-node"
+
 RAY_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to 127.0.0.1, on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -53,6 +57,13 @@ def use_private_environment() -> None:
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]
     os.environ.update(RAY_ENV)
+
+
+def recognize_its_raylet() -> None:
+    """Let ``ray.init`` in this process find the instance's node, which it looks for by the program's name."""
+    from ray._private import services
+
+    services._is_raylet_process = lambda command: bool(command) and Path(command[0]).name == _RAYLET_NAME
 
 
 class Lease:
@@ -150,12 +161,15 @@ def _start_ray(folder: str, token: str) -> "Cluster":
         RAY_process_group_cleanup_enabled="0",  # Or each worker gets a group that the guard does not kill.
         PYTHONPATH=os.pathsep.join([str(modules), *sys.path]),
     )
+    from ray._private import services
     from ray._private.node import Node
     from ray._private.utils import get_num_cpus
     from ray.cluster_utils import Cluster
 
     # Ray waits for this server even with the dashboard off. It costs a second and 100 MB.
     Node.start_api_server = lambda *args, **kwargs: None
+    (raylet := Path(folder, _RAYLET_NAME)).symlink_to(services.RAYLET_EXECUTABLE)
+    services.RAYLET_EXECUTABLE = str(raylet)
     cluster = Cluster(shutdown_at_exit=False)
     cluster.add_node(
         num_cpus=max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus()))),

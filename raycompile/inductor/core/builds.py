@@ -28,7 +28,7 @@ class Builds:
     @property
     def client(self) -> Client:
         """Looked up each time, since ``raycompile.shutdown()`` replaces it."""
-        return registry.client_for(self._settings.address)
+        return registry.client_for(self._settings.cluster)
 
     def submit(
         self, job: Job, destination: Destination, priority: Priority, is_candidate: bool, afresh: bool = False

@@ -38,7 +38,7 @@ class StoreClient:
 
     @property
     def is_skipped_for_now(self) -> bool:
-        return not self.waits_for_start and not registry.client_for(self._settings.address).has_store
+        return not self.waits_for_start and not registry.client_for(self._settings.cluster).has_store
 
     def fetch(self, kind: EntryKind, key: str) -> bytes | None:
         if (spec := self.spec) is None:
@@ -62,5 +62,5 @@ class StoreClient:
             contextlib.suppress(NoAnswerError, concurrent.futures.TimeoutError),
             activity.waiting("the store"),
         ):
-            return registry.client_for(self._settings.address).call(question).result(wait_s)
+            return registry.client_for(self._settings.cluster).call(question).result(wait_s)
         return None

@@ -15,7 +15,7 @@ import pytest
 
 import raycompile
 from raycompile.cluster.sidecar import discovery
-from raycompile.jobs.protocol import Hello
+from raycompile.jobs.protocol import ClusterSpec, Hello
 from raycompile.jobs.toolchain import Toolchain
 from tests.support.cluster import eventually, free_port
 from tests.support.tiny_jobs import answer
@@ -33,11 +33,11 @@ def test_a_cluster_file_of_another_user_is_not_followed(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as head:
         address = f"127.0.0.1:{head.getsockname()[1]}"
         (tmp_path / "ray" / "ray_current_cluster").write_text(address)
-        assert discovery.find(Hello(None, None, "{}")) == address
+        assert discovery.find(Hello(ClusterSpec(), None, "{}")) == address
         monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
-        assert discovery.find(Hello(None, None, "{}")) is None
+        assert discovery.find(Hello(ClusterSpec(), None, "{}")) is None
         with pytest.raises(discovery.NoClusterError, match="belongs to another user"):
-            discovery.find(Hello("auto", None, "{}"))
+            discovery.find(Hello(ClusterSpec("auto"), None, "{}"))
 
 
 def test_ray_address_is_followed(tiny_jobs, cluster, monkeypatch):

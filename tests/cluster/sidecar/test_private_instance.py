@@ -49,7 +49,9 @@ def links_of(process):
     return []
 
 
-def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(tiny_jobs, plain_env):
+def test_it_is_shared_hidden_from_others_and_gone_after_its_last_user(tiny_jobs, plain_env):
+    from ray._private.services import _find_address_from_flag
+
     script = "print(answer(tiny_jobs.submit(int(sys.argv[1]))), flush=True); input()"
     with contextlib.ExitStack() as stack:
         first, second = (
@@ -72,6 +74,9 @@ def test_it_is_shared_closed_to_others_and_gone_after_its_last_user(tiny_jobs, p
         (port,) = {link.laddr.port for link in gcs.net_connections() if link.status == psutil.CONN_LISTEN}
         with pytest.raises(raycompile.ClusterUnavailableError, match="token"):
             tiny_jobs.submit(3, address=f"127.0.0.1:{port}").result(60)
+
+        # `ray.init("auto")` joins one of these. It is not called, since other tests have clusters too.
+        assert not any(address.endswith(f":{port}") for address in _find_address_from_flag("--gcs-address"))
 
         first.kill()
         with pytest.raises(TimeoutError):

@@ -69,3 +69,17 @@ def test_under_uv_run_and_with_a_runtime_env_hook(tiny_jobs, cluster, run_watche
     script = tiny_jobs.script("assert answer(tiny_jobs.submit(1)) == 1 == raycompile.stats().compiled_remote")
     hook = "sitecustomize.upload_working_folder"
     run_watched([find_uv(), "run", "--no-sync", *script], RAY_RUNTIME_ENV_HOOK=hook)
+
+
+@pytest.mark.slow
+def test_a_jobs_py_executable_comes_with_the_folder_that_the_job_uploaded(tiny_jobs, new_cluster, tmp_path):
+    """Ray gives a job under `uv run` these two fields. The script stands for uv, which needs the project."""
+    cluster = new_cluster(1)
+    (project := tmp_path / "project").mkdir()
+    (project / "python.sh").write_text(f'TEST_NODE=in-project exec {sys.executable} "$@"\n')
+    runtime_env = {"working_dir": str(project), "py_executable": "sh python.sh"}
+    script = f"import ray; ray.init({cluster.address!r}, runtime_env={runtime_env})\n"
+    script += "assert answer(tiny_jobs.submit(1, worker_wait_s=30)) == 1"
+    env = os.environ | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    subprocess.run(tiny_jobs.script(script), env=env, check=True, timeout=120)
+    assert tiny_jobs.running(1).node == "in-project"
