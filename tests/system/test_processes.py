@@ -89,7 +89,7 @@ _, hard = resource.getrlimit(resource.RLIMIT_NPROC)
 for limit in itertools.count(1):
     resource.setrlimit(resource.RLIMIT_NPROC, (limit, hard))
     Progress("model", is_shown=True).close("compiled")
-    client = registry.client_for(ClusterSpec(tiny_jobs.address))
+    client = registry.client_for(Settings(address=tiny_jobs.address).cluster)
     assert isinstance(client.call(DescribeCluster()).exception(60), NoAnswerError)
     assert isinstance(tiny_jobs.submit(1).exception(60), raycompile.ClusterUnavailableError)
     client.prepare_local_builders(tiny_jobs.toolchain)
