@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from raycompile.errors import SettingError
 from raycompile.jobs.environment import ENABLE_VARIABLE
-from raycompile.jobs.store_spec import StoreSpec
+from raycompile.jobs.protocol import ClusterSpec
+from raycompile.jobs.store_spec import NO_CAP, StoreSpec
 from raycompile.system.redaction import redact
 
 OPTION_PREFIX = "raycompile."
@@ -29,6 +30,9 @@ class Settings:
 
     address: str | None = None
     """The cluster: ``host:port``, ``ray://host:port``, ``auto`` or ``local``. Unset: look for one."""
+
+    allow_unauthenticated: bool = False
+    """Use a cluster over the network although it asks for no token."""
 
     fallback: bool = True
     """On: work that the cluster cannot do is done here. Off: that is an error."""
@@ -66,8 +70,8 @@ class Settings:
     store_mode: str = "readwrite"
     """``readwrite``, ``readonly`` or ``off``."""
 
-    store_max_gb: float = 10.0
-    """Past this size, the store drops what was used least recently."""
+    store_max_gb: float | None = None
+    """Gives the store this size cap, unless someone has chosen a larger one. Unset: the store's own cap."""
 
     namespace: str = ""
     """Processes with the same namespace share cached graphs. Unset: the user's name."""
@@ -82,14 +86,18 @@ class Settings:
         fields = (f"{name}={_shown(value)}" for name, value in vars(self).items())
         return f"Settings({', '.join(fields)})"
 
+    @property
+    def cluster(self) -> ClusterSpec:
+        return ClusterSpec(self.address, self.allow_unauthenticated)
+
     def store_spec(self, tag: str = "") -> StoreSpec | None:
         if self.store_mode == "off":
             return None
         return StoreSpec(self.store, self.store_mode == "readwrite", self.store_max_bytes, tag)
 
     @property
-    def store_max_bytes(self) -> int:
-        return int(min(self.store_max_gb * 1e9, 2**63))
+    def store_max_bytes(self) -> int | None:
+        return None if self.store_max_gb is None else int(min(self.store_max_gb * 1e9, NO_CAP))
 
     @property
     def namespace_or_user(self) -> str:
@@ -217,6 +225,7 @@ def _pieces(value: object) -> str:
 
 _PARSERS: dict[str, Callable[[object], object]] = {
     "address": _address,
+    "allow_unauthenticated": _flag,
     "fallback": _flag,
     "worker_wait_s": _wait,
     "force": _flag,

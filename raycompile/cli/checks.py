@@ -43,7 +43,7 @@ def examine(address: str | None) -> Iterator[Finding]:
     for name, hint in all_settings.misspelt_variables():
         yield Finding("settings", False, f"{name} is not a setting. {hint}", "Rename it, or unset it.")
 
-    with contextlib.closing(CommandConnection(settings.address, may_start=True)) as cluster:
+    with contextlib.closing(CommandConnection(settings.cluster, may_start=True)) as cluster:
         try:
             found = cluster.ask(DescribeCluster())
             nodes = len(found["nodes"])
@@ -65,7 +65,7 @@ def _store(cluster: CommandConnection, settings: Settings) -> Finding:
     info = cluster.ask(StoreInfo(spec, with_a_write=spec.may_write))
     if "error" in info:
         return Finding("store", False, info["error"], "Fix that, name another `store`, or set `store_mode`.")
-    return Finding("store", True, f"{info['location']}, {settings.store_mode}")
+    return Finding("store", True, f"{info['location']}, {settings.store_mode}, cap {info['cap']}")
 
 
 def _builds(cluster: CommandConnection, settings: Settings) -> Iterator[Finding]:

@@ -1,13 +1,16 @@
 """How a client names the store and what is in it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 from raycompile.system.redaction import redact
 
 EntryKind = Literal["kernels", "tuning", "graphs", "probes"]
 KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
+
+NO_CAP = 2**63
+"""The size cap of a store that is never pruned."""
 
 
 class Name(NamedTuple):
@@ -27,7 +30,9 @@ class StoreSpec:
     """A URL, or a folder on the head node. Empty for the default folder."""
 
     may_write: bool
-    max_bytes: int
+
+    max_bytes: int | None
+    """The cap that this client asks for. None leaves it to the store."""
 
     tag: str = ""
     """torch's cache key tag."""
@@ -41,3 +46,7 @@ class StoreSpec:
     @property
     def is_url(self) -> bool:
         return "://" in self.location
+
+    def without_secrets(self) -> "StoreSpec":
+        """A copy that tells this store from others, and that cannot open one whose URL has a password."""
+        return replace(self, location=redact(self.location))

@@ -9,6 +9,7 @@ import pytest
 
 import raycompile
 from raycompile.client import registry
+from raycompile.jobs.protocol import ClusterSpec
 from raycompile.jobs.questions import Prefetch
 from raycompile.jobs.store_spec import StoreSpec
 from raycompile.store.store import Store
@@ -106,7 +107,7 @@ from tests.support.cluster import eventually
 noise = "char noise[] = {{%s}};" % ",".join(str(byte % 128) for byte in os.urandom(50_000))
 assert answer(tiny_jobs.submit(1, extra=noise, store=StoreSpec("{store}", True, {CAP}))) == 1
 eventually(lambda: raycompile.stats().fallback_reasons == {{"store_unavailable": 1}})
-assert [file.name for file in Path("{store}").rglob("*") if file.is_file()] == ["FORMAT"]
+assert sorted(file.name for file in Path("{store}").rglob("*") if file.is_file()) == ["CAP", "FORMAT"]
 """
     small = [*UNSHARE, "sh", "-ec", 'mount -t tmpfs -o size=16k none "$0"; exec "$@"', store]
     done = subprocess.run([*small, *tiny_jobs.script(script)], capture_output=True, text=True)
@@ -140,6 +141,6 @@ def test_a_store_in_trouble_fails_no_build(
 
 @pytest.mark.slow
 def test_a_missing_timing_starts_the_private_instance_so_that_ranks_can_agree(tiny_jobs, tmp_path):
-    store, client = StoreSpec(str(tmp_path / "store"), True, CAP), registry.client_for("local")
+    store, client = StoreSpec(str(tmp_path / "store"), True, CAP), registry.client_for(ClusterSpec("local"))
     client.call(Prefetch(store, (store.name("tuning", "missing"),))).result(60)
     eventually(lambda: client.is_up)
