@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from torch._guards import CompileContext
 from torch.fx import GraphModule
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from raycompile.inductor.background import checkpoints, obstacles, pending
+from raycompile.inductor.background import checkpoints, eager, obstacles, pending
 from raycompile.inductor.background.late_guards import LateGuards
 from raycompile.inductor.background.swap import Swap, without_function_modes
 from raycompile.inductor.background.switch import Switch
@@ -23,8 +22,7 @@ class Deferral:
 
     def __init__(self, compilation: Compilation, graph: GraphModule, inputs: Sequence[object]) -> None:
         self._compilation, self._graph, self._inputs = compilation, graph, inputs
-        _LazyGraphModule.force_recompile(graph)
-        self._forward: Compiled = graph.forward  # Inductor's first passes are about to change the graph.
+        self._forward = eager.build(graph, inputs)  # Inductor's first passes are about to change the graph.
         self._dispatch: Dispatch | None = None
         if obstacles.may_be_replayed(graph):
             checkpoints.replayed_frames.add(CompileContext.current_compile_id().frame_id)
@@ -36,7 +34,7 @@ class Deferral:
             dispatch.send()
             if not dispatch.has(Stage.SENT) or dispatch.has(Stage.FOR_HERE):
                 return dispatch.finish()
-            if reason := obstacles.find(self._graph, self._inputs):
+            if reason := obstacles.find(self._graph, self._inputs, self._forward):
                 counters.add_reason(reason)
                 return dispatch.finish()
             self._dispatch = dispatch
@@ -50,7 +48,8 @@ class Deferral:
         swap = None
         if self._dispatch is not None:
             swap = Swap(self._compilation, self._dispatch, LateGuards(self._graph, self._inputs))
-        switch = Switch(functools.partial(_run_eagerly, self._forward), compiled, swap)
+        run_eagerly = functools.partial(_run_eagerly, self._forward) if self._forward else compiled
+        switch = Switch(run_eagerly, compiled, swap)
 
         def run(*inputs: object) -> Sequence[object]:
             return switch.choose(inputs)(*inputs)

@@ -8,14 +8,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from raycompile.inductor.background import pending
+from raycompile.inductor.core.tasks import Compiled
 from raycompile.inductor.core.traits import all_steps
 
 _RANDOM = re.compile("rand|bernoulli|normal_?$|multinomial|uniform|exponential|poisson|gumbel|rrelu")
 
 
-def find(graph: GraphModule, inputs: Sequence[object]) -> str | None:
-    """The reason to count."""
-    if any(str(node.target).startswith("flex_attention") for node in all_steps(graph)):
+def find(graph: GraphModule, inputs: Sequence[object], eager_function: Compiled | None) -> str | None:
+    """The reason to count. ``eager_function`` is what ``eager.build`` gave for the graph."""
+    if eager_function is None:
         return "background_cannot_run_eagerly"
     distributed = torch.distributed
     has_peers = (

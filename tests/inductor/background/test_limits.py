@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 import raycompile
-from raycompile.inductor.background import obstacles, pending
+from raycompile.inductor.background import eager, obstacles, pending
 from tests.support import kernels
 from tests.support.cluster import eventually, free_port
 from tests.support.ranks import as_rank
@@ -26,9 +26,12 @@ def ours(function, **how):
 
 def obstacle(function, *inputs):
     found = []
-    torch.compile(function, backend=lambda graph, it: found.append(obstacles.find(graph, it)) or graph)(
-        *inputs
-    )
+
+    def backend(graph, examples):
+        found.append(obstacles.find(graph, examples, eager.build(graph, examples)))
+        return graph
+
+    torch.compile(function, backend=backend)(*inputs)
     return found[0]
 
 
