@@ -72,9 +72,9 @@ def _apart():
 
 
 @contextlib.contextmanager
-def _private():
+def _private(backend="raycompile", **variables):
     """Starting Ray counts."""
-    yield "raycompile", {"RAYCOMPILE_ADDRESS": "local"}
+    yield backend, {"RAYCOMPILE_ADDRESS": "local", **variables}
 
 
 @contextlib.contextmanager
@@ -97,6 +97,9 @@ SIDES = {
     "pieces on": lambda: _running(RAYCOMPILE_PIECES="on"),
     "background": lambda: _running(RAYCOMPILE_BACKGROUND="1"),
     "private": _private,
+    "private, background": lambda: _private(RAYCOMPILE_BACKGROUND="1"),
+    "run": lambda: _private("inductor", RAYCOMPILE_ENABLE="1"),
+    "run, background": lambda: _private("inductor", RAYCOMPILE_ENABLE="1", RAYCOMPILE_BACKGROUND="1"),
     "busy": _busy,
     "narrow": _narrow,
     "apart": _apart,

@@ -8,7 +8,7 @@ from unittest import mock
 import click
 
 from benchmarks.many_kernels import build_all
-from raycompile.inductor.kernels import triton_builds, triton_jobs
+from raycompile.kernels import triton_builds, triton_jobs
 from tests.support.cluster import CORES, LocalCluster
 
 _WARM_UP = 100

@@ -1,7 +1,7 @@
 """Cold start, step time and peak memory of large models on a GPU, beside stock and beside compiling by hand.
 
-Each side is a new process with every cache empty. They start one after another and then stay, so that their
-steps can be timed in turns.
+Each side is a new process with every cache empty, and they run one after another. A side that names the
+backend then loads stock's code too, from the caches that stock's side has left, and times both in turns.
 """
 
 import contextlib
@@ -13,28 +13,62 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import click
 
 from benchmarks.cold_start import SIDES, cold_environment
 
-_TURNS = 12
+_TURNS = 15
 _STEPS_A_TURN = 3
 _SAMPLED = 2**16
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def _sample(results):
-    """A copy of all the gradients would not fit beside a second process."""
-    return [it.detach().flatten()[:: it.numel() // _SAMPLED | 1].clone() for it in results]
+    """A copy of all the gradients would count in the peak of memory."""
+    local = (it.detach().to_local() if hasattr(it, "to_local") else it.detach() for it in results)
+    return [it.flatten()[:: it.numel() // _SAMPLED | 1].clone() for it in local]
 
 
-def _serve(name, backend, side):
-    """Prints the measurement, and then answers each line of input, "gpu" or "wall", with that time."""
+def _compare_steps(step, functions, eager):
+    """By name: each function's wall time, GPU time, peak memory and errors."""
+    import torch
+
+    from benchmarks.first_step import relative_error, step_ms
+
+    def seeded(function):
+        torch.manual_seed(0)
+        return _sample(step(function))
+
+    with torch.compiler.set_stance("force_eager"):
+        references = seeded(eager)
+    found = {}
+    for name, function in functions.items():
+        step(function)
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(3):
+            results = seeded(function)
+        parts = (part for part in (slice(1), slice(1, None)) if results[part])
+        errors = [relative_error(results[part], references[part]) for part in parts]
+        found[name] = {"peak": torch.cuda.max_memory_allocated(), "errors": errors, "wall_ms": []}
+    for name, function in [*functions.items()] * _TURNS:
+        step(function)
+        for _ in range(_STEPS_A_TURN):
+            start = time.perf_counter()
+            step(function)
+            found[name]["wall_ms"].append(1000 * (time.perf_counter() - start))
+    for name, function in functions.items():  # The profiler slows later launches, so it comes last.
+        found[name]["wall_ms"] = statistics.median(found[name]["wall_ms"])
+        found[name]["gpu_ms"] = step_ms(lambda function=function: step(function), "cuda", steps=5)
+    return found
+
+
+def _run_side(name, backend, side, stocks_caches):
     import torch
     from torch._dynamo.utils import compilation_time_metrics as phases
 
     import raycompile
-    from benchmarks.first_step import relative_error, step_ms
     from benchmarks.workloads import WORKLOADS
 
     workload = WORKLOADS[name]
@@ -49,108 +83,90 @@ def _serve(name, backend, side):
 
     start, compiled = time.perf_counter(), model
     if side == "by hand":  # Such blocks cannot share CUDA graphs.
-        layers = model.model.layers
-        model.model.layers = torch.nn.ModuleList(map(torch.compile, layers))
+        model.model.layers = torch.nn.ModuleList(map(torch.compile, model.model.layers))
     else:
         compiled = torch.compile(model, backend=backend, mode=workload.mode)
-    step(compiled)
-    seconds = time.perf_counter() - start
-    dynamo_s = sum(phases["_compile.compile_inner"]) - sum(phases["OutputGraph.call_user_compiler"])
-    times = {phase: round(sum(it), 1) for phase, it in phases.items() if sum(it) > 0.5}
-
+    workload.first_steps(compiled, inputs)
+    found = {"seconds": time.perf_counter() - start}
+    found["dynamo_s"] = sum(phases["_compile.compile_inner"]) - sum(phases["OutputGraph.call_user_compiler"])
+    found["phases"] = {phase: round(sum(it), 1) for phase, it in phases.items() if sum(it) > 0.5}
     raycompile.wait()
-    step(compiled)
-    torch.cuda.reset_peak_memory_stats()
-    for _ in range(3):
-        results = _sample(step(compiled))
-    peak = torch.cuda.max_memory_allocated()
-    with torch.compiler.set_stance("force_eager"):
-        references = _sample(step(model))
-    errors = [
-        relative_error(results[part], references[part])
-        for part in (slice(1), slice(1, None))
-        if results[part]
-    ]
-    stats = {**dataclasses.asdict(raycompile.stats()), "slowest": None}
-    found = {"seconds": seconds, "dynamo_s": dynamo_s, "peak": peak, "errors": errors}
-    answer = {**found, "stats": stats, "phases": times}
-    while True:
-        model.zero_grad()
-        torch.cuda.empty_cache()
-        print(json.dumps(answer), flush=True)
-        if not (wanted := sys.stdin.readline().strip()):
-            os._exit(0)  # Tearing down a large model takes seconds.
-        if wanted == "gpu":
-            answer = step_ms(lambda: step(compiled), "cuda", steps=5)
-            continue
+    found["compiled_at"] = time.perf_counter() - start
+    found["stats"] = {**dataclasses.asdict(raycompile.stats()), "slowest": None}
+    if backend == "raycompile" and stocks_caches and "background" not in side:
         step(compiled)
-        answer = []
-        for _ in range(_STEPS_A_TURN):
-            start = time.perf_counter()
-            step(compiled)
-            answer.append(1000 * (time.perf_counter() - start))
+        raycompile.shutdown()
+        os.environ.update(stocks_caches)
+        torch._inductor.utils.clear_caches()
+        torch._dynamo.pgo.reset_code_state()  # Stock's graphs are to become dynamic when ours did.
+        workload.first_steps(stock := torch.compile(model, backend="inductor", mode=workload.mode), inputs)
+        found["steps"] = _compare_steps(step, {"stock": stock, side: compiled}, model)
+    print(json.dumps(found), flush=True)
+    os._exit(0)  # Tearing down a large model takes seconds.
 
 
-class _Side:
-    """The process of one side."""
-
-    def __init__(self, stack, name, side):
-        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        backend, env = stack.enter_context(SIDES["stock" if side == "by hand" else side]())
-        script = f"from benchmarks.large_models import _serve; _serve({name!r}, {backend!r}, {side!r})"
-        self._name = f"{name} with {side}"
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", script],
-            env=os.environ | cold_environment(folder) | env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        stack.enter_context(self.process)
-        self.run = {**self._read(), "wall_ms": []}
-
-    def ask(self, what):
-        print(what, file=self.process.stdin, flush=True)
-        return self._read()
-
-    def _read(self):
-        if not (line := self.process.stdout.readline()):
-            raise click.ClickException(f"{self._name} failed")
-        return json.loads(line)
+def _measure(name, side, folder):
+    """Stock's caches stay in `folder`."""
+    stocks = {it: str(Path(folder, name, it)) for it in _CACHES}
+    with SIDES["stock" if side == "by hand" else side]() as (backend, env):
+        given = stocks if Path(folder, name).exists() else {}
+        script = f"from benchmarks.large_models import _run_side; _run_side{(name, backend, side, given)!r}"
+        command = [sys.executable, "-c", script]
+        if env.pop("RAYCOMPILE_ENABLE", None):
+            command = [sys.executable, "-c", "from raycompile.cli import main; main()", "run", *command]
+        env = os.environ | cold_environment(folder) | env | (stocks if side == "stock" else {})
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+            line = next((it for it in process.stdout if it.startswith("{")), None)
+    if line is None:
+        raise click.ClickException(f"{name} with {side} failed")
+    return json.loads(line)
 
 
-def _measure(name, sides):
-    started = {}
-    with contextlib.ExitStack() as stack:
-        for side in sides:
-            started[side] = it = _Side(stack, name, side)
-            it.run["gpu_ms"] = it.ask("gpu")
-            if side == "by hand":  # Three copies of the largest model leave no room for a step.
-                it.process.communicate()
-        for it in [it for it in started.values() if it.process.poll() is None] * _TURNS:
-            it.run["wall_ms"] += it.ask("wall")
-    return {side: it.run for side, it in started.items()}
+def _row(name, side, run):
+    steps = run.get("steps", {}).values()
+
+    def both(show):
+        return ", ".join(map(show, steps))
+
+    cells = [
+        *(name, side, f"{run['seconds']:.1f}", f"{run['dynamo_s']:.1f}"),
+        both(lambda it: f"{it['wall_ms']:.2f}"),
+        both(lambda it: f"{it['gpu_ms']:.2f}"),
+        both(lambda it: f"{it['peak'] / 1e9:.2f}"),
+        both(lambda it: "/".join(f"{error:.3f}" for error in it["errors"])),
+        f"{run['stats']['pieces_compiled']}, {run['stats']['pieces_reused']}",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1)
 @click.option("--side", "sides", multiple=True, type=click.Choice(["by hand", *SIDES]))
 @click.option("--log", type=click.File("a"), help="Append every run here, as a line of JSON.")
-def main(workloads, sides, log):
-    click.echo(
-        "| Workload | Side | Seconds | In Dynamo | GPU, ms | Wall, ms | Peak, GB | Error | Pieces, reuses |"
+@click.option(
+    "--folder", type=click.Path(file_okay=False), help="Keep stock's caches here, for a later command."
+)
+def main(workloads, sides, log, folder):
+    heads = (
+        "Workload",
+        "Side",
+        "Seconds",
+        "In Dynamo",
+        "Wall, ms",
+        "GPU, ms",
+        "Peak, GB",
+        "Errors",
+        "Pieces, reuses",
     )
-    click.echo("|---" * 9 + "|")
-    for name in workloads or ("llama-8b", "llama-32", "llama-8b-decoding"):
-        for side, run in _measure(name, sides or ("by hand", "stock", "running")).items():
-            wall = f"{statistics.median(run['wall_ms']):.2f}" if run["wall_ms"] else ""
-            click.echo(
-                f"| {name} | {side} | {run['seconds']:.1f} | {run['dynamo_s']:.1f} | {run['gpu_ms']:.2f} "
-                f"| {wall} | {run['peak'] / 1e9:.2f} | {', '.join(f'{it:.2e}' for it in run['errors'])} "
-                f"| {run['stats']['pieces_compiled']}, {run['stats']['pieces_reused']} |"
-            )
-            if log:
-                print(json.dumps({"workload": name, "side": side, **run}), file=log, flush=True)
+    click.echo(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    with contextlib.ExitStack() as stack:
+        folder = folder or stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        os.makedirs(folder, exist_ok=True)
+        for name in workloads or ("llama-8b", "vit", "gpt2"):
+            for side in sides or ("stock", "private"):
+                click.echo(_row(name, side, run := _measure(name, side, folder)))
+                if log:
+                    print(json.dumps({"workload": name, "side": side, **run}), file=log, flush=True)
 
 
 if __name__ == "__main__":

@@ -42,10 +42,10 @@ def build_all(cluster, count):
         )
         from torch._inductor.codecache import PyCodeCache
 
-        from raycompile.inductor import features
-        from raycompile.inductor.core.compilation import Compilation
-        from raycompile.inductor.kernels import triton_builds
+        from raycompile.compilation.compilation import Compilation
+        from raycompile.frontend import features
         from raycompile.jobs.protocol import Priority
+        from raycompile.kernels import triton_builds
         from raycompile.settings import Settings
 
         pointwise, reduction = _sources()

@@ -1,4 +1,4 @@
-"""The measured models: Hugging Face configs, with seeded random weights and no dropout."""
+"""The measured models, with seeded random weights and no dropout. Some need the `benchmarks` extra."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def _bart():
     return model, _tokens(model, 4, 512)
 
 
-def _llama(layers, width=2048, kv_heads=4, ffn=5632):
+def _llama(layers, width=2048, kv_heads=4, ffn=5632, **how):
     config = hf.LlamaConfig(
         hidden_size=width,
         num_hidden_layers=layers,
@@ -35,7 +35,7 @@ def _llama(layers, width=2048, kv_heads=4, ffn=5632):
         num_key_value_heads=kv_heads,
         intermediate_size=ffn,
     )
-    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **how)
     return model, _tokens(model, 4, 512)
 
 
@@ -51,6 +51,85 @@ def _llama_8b_decoding():
         model(inputs["input_ids"][:, :64], past_key_values=cache)
     token, position = inputs["input_ids"][:, 64:65].clone(), torch.full((4, 1), 64)
     return model, {"input_ids": token, "position_ids": position, "past_key_values": cache}
+
+
+def _llama_with_lora():
+    """Adapters on all linear layers, and checkpointing."""
+    import peft
+
+    model, inputs = _llama(16)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # Its hook breaks the graph, and is needless without reentrance.
+    return model, inputs
+
+
+def _llama_with_float8():
+    from torchao.float8 import convert_to_float8_training
+
+    model, inputs = _llama(16)
+    return convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head"), inputs
+
+
+def _llama_tensor_parallel():
+    """As rank 0 of 4, on a process group that communicates nothing."""
+    from torch.distributed.tensor import DeviceMesh, parallel
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    model, inputs = _llama(16)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    with torch.device("cpu"):
+        mesh = DeviceMesh(model.device.type, list(range(4)))
+    plan = {f"*.{name}_proj": parallel.ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
+    plan |= {f"*.{name}_proj": parallel.RowwiseParallel() for name in ("o", "down")}
+    for layer in model.model.layers:
+        parallel.parallelize_module(layer, mesh, plan, src_data_rank=None)
+    return model, inputs
+
+
+def _moe():
+    config = hf.Qwen3MoeConfig(
+        vocab_size=32000,
+        hidden_size=2048,
+        num_hidden_layers=16,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        num_experts=32,
+        num_experts_per_tok=4,
+        moe_intermediate_size=768,
+    )
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model, _tokens(model, 4, 512)
+
+
+class _Classifier(torch.nn.Module):
+    def __init__(self, name, **how):
+        import timm
+
+        super().__init__()
+        self.model = timm.create_model(name, **how)
+
+    def forward(self, pixel_values, labels):
+        logits = self.model(pixel_values)
+        return SimpleNamespace(logits=logits, loss=torch.nn.functional.cross_entropy(logits, labels))
+
+
+def _timm(name, **how):
+    images = torch.randn(32, 3, 224, 224, dtype=torch.bfloat16)
+    return _Classifier(name, **how), {"pixel_values": images, "labels": torch.randint(1000, (32,))}
+
+
+def _flux():
+    """1,024 tokens of image and 256 of text."""
+    import diffusers
+
+    torch.set_default_dtype(torch.bfloat16)
+    model = diffusers.FluxTransformer2DModel()
+    shapes = {"hidden_states": (1, 1024, 64), "encoder_hidden_states": (1, 256, 4096), "timestep": (1,)}
+    shapes |= {"pooled_projections": (1, 768), "img_ids": (1024, 3), "txt_ids": (256, 3)}
+    inputs = {name: torch.rand(shape) for name, shape in shapes.items()}
+    torch.set_default_dtype(torch.float32)
+    return model, inputs
 
 
 def _resnet():
@@ -79,6 +158,9 @@ class Workload:
     mode: str | None = None
     device: str = "cuda"
 
+    further_lengths: tuple[int, ...] = ()
+    """The cold start also takes a step at each of these."""
+
     def build(self):
         """The model and its keyword arguments."""
         torch.manual_seed(0)
@@ -88,6 +170,12 @@ class Workload:
         if self.trains:
             inputs.setdefault("labels", inputs.get("input_ids"))
         return model, inputs
+
+    def first_steps(self, model, inputs):
+        self.step(model, inputs)
+        for length in self.further_lengths:
+            tokens = inputs["input_ids"][:, :length].clone()
+            self.step(model, {**inputs, "input_ids": tokens, "labels": tokens})
 
     def step(self, model, inputs):
         """Returns the logits, and then any gradients."""
@@ -99,7 +187,8 @@ class Workload:
             output.loss.backward()
         if self.device == "cuda":
             torch.cuda.synchronize()
-        return [output.logits, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
+        logits = output.logits if hasattr(output, "logits") else output.sample
+        return [logits, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
 
 
 WORKLOADS = {
@@ -108,7 +197,15 @@ WORKLOADS = {
     "llama": Workload(lambda: _llama(4), trains=True, mode="max-autotune"),
     "llama-8b": Workload(_llama_8b, trains=True),
     "llama-8b-decoding": Workload(_llama_8b_decoding, trains=False, mode="reduce-overhead"),
-    **{f"llama-{layers}": Workload(lambda it=layers: _llama(it), trains=True) for layers in (8, 32, 80)},
+    **{f"llama-{layers}": Workload(lambda it=layers: _llama(it), trains=True) for layers in (8, 16, 32, 80)},
+    "llama-16-lora": Workload(_llama_with_lora, trains=True, further_lengths=(384, 256)),
+    "llama-16-float8": Workload(_llama_with_float8, trains=True),
+    "llama-16-tensor-parallel": Workload(_llama_tensor_parallel, trains=True),
+    "llama-16-flex": Workload(lambda: _llama(16, attn_implementation="flex_attention"), trains=True),
+    "moe": Workload(_moe, trains=True),
+    "vit": Workload(lambda: _timm("vit_large_patch16_224"), trains=True),
+    "convnext": Workload(lambda: _timm("convnext_base", drop_path_rate=0.2), trains=True),
+    "flux": Workload(_flux, trains=False),
     "llama-1b": Workload(lambda: _llama(22), trains=False),
     "resnet50": Workload(_resnet, trains=False, mode="reduce-overhead"),
     "resnet50-training": Workload(_resnet_training, trains=True),

@@ -35,14 +35,14 @@ __all__ = [
 
 def enable() -> None:
     """Also serve ``backend="inductor"``, ``compile_fx`` and ``standalone_compile`` in this process."""
-    from raycompile.inductor import backend
+    from raycompile.frontend import backend
 
     backend.serve_inductor()
 
 
 def disable() -> None:
     """Undo :func:`enable`. ``backend="raycompile"`` keeps working."""
-    from raycompile.inductor.core import context
+    from raycompile.compilation import context
 
     context.set_enabled(False)
 
@@ -54,7 +54,7 @@ def wait(timeout: float | None = None) -> bool:
     """
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise ValueError(f"timeout is {timeout!r}. It must be None or a number of seconds, 0 or more.")
-    pending = sys.modules.get("raycompile.inductor.background.pending")
+    pending = sys.modules.get("raycompile.background.pending")
     return pending is None or bool(pending.wait(math.inf if timeout is None else timeout))
 
 

@@ -110,7 +110,7 @@ def empty_caches(tmp_path_factory, monkeypatch):
     import torch
     from torch._inductor.utils import clear_caches
 
-    from raycompile.inductor.graphs import fingerprint
+    from raycompile.graph.caching import fingerprint
 
     # The tests' patches of Inductor, such as the simulated GPU, do not count as a user's.
     monkeypatch.setattr(fingerprint, "STOCK", {*fingerprint.STOCK, "tests"})
@@ -164,7 +164,26 @@ def on_cluster(cluster, empty_caches):
 def every_graph_is_sent(monkeypatch):
     """To a graph actor, however small it is."""
     for name in ("LEAST_S_IF_ASKED_FOR", "LEAST_S_IF_SHARED", "LEAST_S_ALONE"):
-        monkeypatch.setattr(f"raycompile.inductor.graphs.remote.eligibility.{name}", 0)
+        monkeypatch.setattr(f"raycompile.graph.placement.{name}", 0)
+
+
+@pytest.fixture
+def sent_graph_jobs(monkeypatch):
+    """Each graph job, as it is sent."""
+    from raycompile.graph.remote.sent_job import SentJob
+
+    jobs, send = [], SentJob._send
+    monkeypatch.setattr(SentJob, "_send", lambda sent, job: jobs.append(job) or send(sent, job))
+    return jobs
+
+
+@pytest.fixture
+def traced_only():
+    """Graphs are cut, traced and linked in this process, and run as ATen graphs."""
+    from tests.support.no_codegen import no_codegen
+
+    with no_codegen():
+        yield
 
 
 @pytest.fixture
@@ -205,7 +224,7 @@ def faulty_ptxas(tmp_path, monkeypatch):
     def install(text, fault):
         from triton.backends.nvidia.compiler import get_ptxas
 
-        from raycompile.inductor.kernels.triton_jobs import choose_tools
+        from raycompile.kernels.triton_jobs import choose_tools
 
         choose_tools()
         script = tmp_path / "ptxas"

@@ -18,7 +18,7 @@ from raycompile.jobs.questions import CheckNodes, DescribeCluster, NodeCheck, St
 from raycompile.settings import Settings
 
 if TYPE_CHECKING:
-    from raycompile.inductor.samples import Sample
+    from raycompile.frontend.samples import Sample
 
 _BUILD_S = 180.0
 _TORCH_FIX = "Install a torch from 2.11 to 2.16, on Linux."
@@ -86,8 +86,8 @@ def _builds(cluster: CommandConnection, settings: Settings) -> Iterator[Finding]
 def check_this_machine(settings: Settings, samples: "dict[str, Sample]") -> Iterator[Finding]:
     """Check torch and the compilers here, and add a sample kernel of each language to ``samples``."""
     try:
-        from raycompile.inductor import features
-        from raycompile.inductor import samples as makers
+        from raycompile.frontend import features
+        from raycompile.frontend import samples as makers
 
         installation = features.install()
     except ImportError as error:

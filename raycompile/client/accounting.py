@@ -5,7 +5,7 @@ import time
 
 from raycompile.client import failures
 from raycompile.client.ticket import Ticket
-from raycompile.jobs.job import Outcome, Verdict
+from raycompile.jobs.job import GraphBuild, Outcome, Verdict
 from raycompile.jobs.protocol import Finished
 from raycompile.report.counters import counters
 from raycompile.report.write_recording import recorder
@@ -19,7 +19,11 @@ _GRAPH_COUNTERS = {"store": "graph_cache_hits", "joined": "deduplicated", "remot
 
 def built_by_cluster(ticket: Ticket, finished: Finished) -> None:
     how = "store" if finished.from_store else "joined" if finished.joined else "remote"
-    counters.add((_GRAPH_COUNTERS if ticket.order.job.is_graph else _COUNTERS)[how])
+    build = ticket.order.job.build
+    if not isinstance(build, GraphBuild):
+        counters.add(_COUNTERS[how])
+    elif how != "remote" or build.stage == "forward":  # A graph's three jobs count as one graph.
+        counters.add(_GRAPH_COUNTERS[how])
     _record(ticket, finished.outcome, how)
 
 

@@ -63,12 +63,15 @@ def _graph_cause(
 ) -> FallbackCause | None:
     """An asker awaits a graph only when it has nothing else to do, so it soon takes that graph back."""
     request = ticket.order
-    if ticket.awaited_at is None or now - ticket.awaited_at < max(request.worth_waiting_s, _GRAPH_START_S):
+    has_workers = cluster.has_workers(request.job.toolchain)
+    if ticket.awaited_at is None or now - ticket.awaited_at < request.worth_waiting_s:
         return None
-    patience_s = min(request.settings.patience_s, _LONGEST_GRAPH_WAIT_S)
+    if has_workers and now - ticket.made_at < _GRAPH_START_S:
+        return None
+    patience_s = min(request.settings.worker_wait_s or 0.0, _LONGEST_GRAPH_WAIT_S)
     if patience_s and now - max(ticket.awaited_at, stalled_since) < patience_s:
         return None
-    return FallbackCause("cluster_busy" if cluster.has_workers(request.job.toolchain) else "no_worker_yet")
+    return FallbackCause("cluster_busy" if has_workers else "no_worker_yet")
 
 
 def find_cause(

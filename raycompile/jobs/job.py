@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Literal
 
 from raycompile.jobs.store_spec import Name, StoreSpec
 from raycompile.jobs.toolchain import Toolchain
@@ -73,7 +74,7 @@ class CppBatch:
 
 @dataclass(frozen=True)
 class GraphBuild:
-    """One of Dynamo's graphs, or a piece of one, for AOTAutograd and Inductor. It holds no tensor's data."""
+    """A graph of Dynamo's to trace, or an ATen graph to generate code for. It holds no weights."""
 
     snapshot: bytes
     """The graph, its inputs' shapes and the state of the asker's process, in a pickle."""
@@ -83,6 +84,11 @@ class GraphBuild:
 
     paddings: tuple[tuple[str, bool], ...] = ()
     """Matmuls that the asker has timed, and whether to pad each."""
+
+    stage: Literal["trace", "forward", "backward"] = "trace"
+
+    corrections: tuple[object, ...] = ()
+    """For a backward graph: the fields of ``aten.Corrections``."""
 
     @property
     def sources(self) -> dict[str, str]:

@@ -14,6 +14,12 @@ from raycompile.jobs.places import Places
 ToolchainKind = Literal["triton", "cpp", "tuning", "graph"]
 """Each has a handler in ``workers/handler.py``. They are strings because keys and saved jobs hold them."""
 
+BUILD_FIXES: tuple[str, ...] = ()
+"""A release that changes what a worker makes of a kernel's source adds a word here, so older entries miss.
+
+Graphs need none, since their keys cover all of raycompile's source.
+"""
+
 
 class MismatchError(Exception):
     """This machine lacks the toolchain that a job asks for."""
@@ -47,7 +53,8 @@ class Toolchain:
 
     def key(self, *content: object) -> str:
         """The key of a job: the same on every machine whose toolchain matches."""
-        return hashlib.sha256(repr((self.kind, self.facts, self.env, content)).encode()).hexdigest()
+        parts = (self.kind, self.facts, self.env, content, *BUILD_FIXES)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def locate(self) -> Places:
         """This machine's copy of the toolchain."""

@@ -22,8 +22,8 @@ from raycompile.jobs.toolchain import Toolchain, ToolchainKind
 _HANDLERS: dict[ToolchainKind, str] = {
     "cpp": "raycompile.workers.cpp_build:CppHandler",
     "triton": "raycompile.workers.triton_build:TritonHandler",
-    "tuning": "raycompile.inductor.worker.timing_handler:TimingHandler",
-    "graph": "raycompile.inductor.worker.graph_handler:GraphHandler",
+    "tuning": "raycompile.tuning.actor.handler:TimingHandler",
+    "graph": "raycompile.graph.actor.handler:GraphHandler",
 }
 
 

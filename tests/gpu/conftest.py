@@ -15,4 +15,4 @@ def _needs_a_gpu():
 def _other_tests_are_no_load(monkeypatch):
     """Tests that run side by side share the GPU, which would keep their graphs out of the store."""
     if "PYTEST_XDIST_WORKER" in os.environ:
-        monkeypatch.setattr("raycompile.inductor.core.untrusted_timings.note_use", lambda: None)
+        monkeypatch.setattr("raycompile.compilation.untrusted_timings.note_use", lambda: None)

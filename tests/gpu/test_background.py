@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters as torch_counters
 from torch.testing import assert_close
 
 import raycompile
-from raycompile.inductor.background.swap import Swap
+from raycompile.background.swap import Swap
 from tests.gpu import test_models
 from tests.support import kernels
 from tests.support.checks import assert_all_built_by_actors

@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import raycompile
-from raycompile.inductor.tuning import gpu_load
+from raycompile.tuning import gpu_load
 from tests.support import kernels
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.cluster import eventually, named, send

@@ -7,9 +7,9 @@ from torch._ops import HigherOrderOperator
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from raycompile.inductor.background import eager
-from raycompile.inductor.background.swap import without_function_modes
-from raycompile.inductor.core.traits import all_steps
+from raycompile.background import eager
+from raycompile.graph.call_context import without_function_modes
+from raycompile.torch_api.traits import all_steps
 
 
 class Eagerly:

@@ -89,7 +89,7 @@ def install(monkeypatch):
     monkeypatch.setattr(benchmarking.Benchmarker, "benchmark", _benchmark)
     monkeypatch.setattr(benchmarking.benchmarker, "__class__", benchmarking.InductorBenchmarker)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
-    monkeypatch.setattr("raycompile.inductor.tuning.gpu_load.is_shared", lambda: False)
+    monkeypatch.setattr("raycompile.tuning.gpu_load.is_shared", lambda: False)
 
 
 def take_over():

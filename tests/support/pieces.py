@@ -1,29 +1,28 @@
-"""Cuts graphs and runs the pieces through AOTAutograd alone, which is far quicker than Inductor."""
+"""Helpers for tests of cutting. Most generate no code, which is far quicker."""
 
 import copy
 
 import torch
-from torch._dynamo.backends.debugging import aot_eager
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import raycompile
-from raycompile.inductor.pieces import compiler
+from raycompile.cut import plan
+from raycompile.cut.flow import LeaveWholeError
 from raycompile.report.counters import counters
 from raycompile.settings import resolve
 
 
-def without_inductor(function, pieces="on", **how):
-    def backend(graph, inputs):
-        return compiler.compile_graph(graph, inputs, aot_eager, resolve({"pieces": pieces}))
-
+def without_codegen(function, pieces="on", **how):
+    """For a test that has the fixture `traced_only`."""
     torch.compiler.reset()
     counters.reset()
-    return torch.compile(function, backend=backend, fullgraph=True, **how)
+    how = {"fullgraph": True, **how}
+    return torch.compile(function, backend="raycompile", options={"raycompile.pieces": pieces}, **how)
 
 
 def plan_for(function, *inputs, pieces="on", options=None, **kwargs):
-    """The plan, or the reason why there is none. Nothing runs."""
+    """The first plan, before any check, or the reason why there is none. Nothing runs."""
 
     class Planned(BaseException):
         pass
@@ -31,8 +30,8 @@ def plan_for(function, *inputs, pieces="on", options=None, **kwargs):
     def backend(graph, inputs):
         try:
             with torch._inductor.config.patch(options or {}):
-                raise Planned(compiler.make_plan(graph, inputs, resolve({"pieces": pieces})))
-        except compiler.LeaveWholeError as error:
+                raise Planned(plan.make(graph, inputs, resolve({"pieces": pieces})))
+        except LeaveWholeError as error:
             raise Planned(error.reason) from error
 
     torch.compiler.reset()

@@ -5,7 +5,6 @@ Autograd needs CUDA's answers from before torch is imported, so this is a proces
 """
 
 import json
-import pickle
 import struct
 import sys
 import tempfile
@@ -27,9 +26,9 @@ def main(folder, family, *extras):
     from torch._subclasses import FakeTensorMode
 
     import raycompile
-    from raycompile.inductor.graphs import fingerprint
-    from raycompile.inductor.graphs.remote import device_facts, jobs
-    from raycompile.inductor.worker import cpu_constants
+    from raycompile.graph.actor import cpu_constants
+    from raycompile.graph.caching import fingerprint
+    from raycompile.graph.remote import gpu_index, target
     from tests.support import fake_gpu
     from tests.support.checks import comparable
     from tests.support.families import FAMILIES
@@ -37,7 +36,7 @@ def main(folder, family, *extras):
     patterns = joint_graph.lazy_init
     fake_gpu.install(patch := pytest.MonkeyPatch())
     patch.setattr(joint_graph, "lazy_init", patterns)
-    patch.setattr(torch.cuda, "default_generators", device_facts.Generators())
+    patch.setattr(torch.cuda, "default_generators", target.Generators())
     patch.setattr(fingerprint, "STOCK", {*fingerprint.STOCK, "tests"})
     for hook in cpu_constants.HOOKS:
         hook.install()
@@ -67,15 +66,13 @@ def main(folder, family, *extras):
             fake_gpu.compile_call(lambda: model(**fakes).last_hidden_state, backend)
         return list(map(comparable, modules))
 
-    results, renumber = [], jobs.Result.for_gpu
-    patch.setattr(jobs.Result, "for_gpu", lambda *args: results.append(renumber(*args)) or results[-1])
+    results, renumber = [], gpu_index.entry_for
+    patch.setattr(gpu_index, "entry_for", lambda *args: results.append(renumber(*args)) or results[-1])
     with fresh_cache():
         found = {"inductor": code("inductor", 3)}
     with fresh_cache():
         found |= {"first rank": code("raycompile", 0), "raycompile": code("raycompile", 3)}
-    generators = [
-        pickle.loads(it.autograds_entry).runtime_metadata.graphsafe_rng_state_index for it in results
-    ]
+    generators = [it.runtime_metadata.graphsafe_rng_state_index for it in results]
     print(json.dumps({**found, "generators": generators, "stats": vars(raycompile.stats())}))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 
 def room_on_node(cpus: int, memory_bytes: float, bytes_each: int) -> int:
-    """A graph's backward is compiled beside its forward, so an actor can keep two cores busy."""
+    """The other half of the cores builds the kernels that graph actors report."""
     return min(max(cpus // 2, 1), int(memory_bytes // (2 * bytes_each))) if cpus else 0
 
 

@@ -9,7 +9,7 @@ import time
 
 
 def _simulate_a_gpu():
-    if "raycompile.inductor.worker.timing" in sys.modules:
+    if "raycompile.tuning.actor.timing" in sys.modules:
         sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
         from tests.support import fake_timing
 
@@ -17,7 +17,7 @@ def _simulate_a_gpu():
 
 
 def _pad_results():
-    if handler := sys.modules.get("raycompile.inductor.worker.graph_handler"):
+    if handler := sys.modules.get("raycompile.graph.actor.handler"):
         padding, pack = os.urandom(int(os.environ["TEST_PADDING"])), handler.archive.pack
         handler.archive.pack = lambda files: pack({name: it + padding for name, it in files.items()})
 
@@ -28,7 +28,7 @@ if "cuDeviceGetName" in str(sys.orig_argv):  # A tuning actor asks for its GPU's
 
 os.register_at_fork(after_in_child=_simulate_a_gpu)
 if "TEST_PADDING" in os.environ:
-    os.register_at_fork(after_in_parent=_pad_results)
+    os.register_at_fork(after_in_child=_pad_results)
 
 if os.path.isdir(stalled := os.environ.get("TEST_STALLED", "")) and "default_worker.py" in str(sys.orig_argv):
     os.mkdir(os.path.join(stalled, str(os.getpid())))

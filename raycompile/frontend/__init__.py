@@ -1,0 +1,1 @@
+"""The ways in: the backend, ``enable()``, the installing of hooks, and work that starts early."""

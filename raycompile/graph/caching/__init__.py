@@ -1,0 +1,1 @@
+"""The keys of graphs, and the store behind torch's two caches of them."""

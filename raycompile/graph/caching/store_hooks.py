@@ -1,0 +1,148 @@
+"""Hooks that put the store behind Inductor's and AOTAutograd's caches of whole graphs.
+
+An entry goes into the local cache folder, and Inductor's own guards decide whether it is used. So its
+switches hold, and a remote cache of the user's own is left as it is.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from raycompile.compilation import context, untrusted_timings
+from raycompile.compilation.compilation import Compilation
+from raycompile.compilation.store_client import StoreClient
+from raycompile.graph.caching import keys, misses
+from raycompile.report.counters import counters
+from raycompile.torch_api.hook import Hook
+from raycompile.torch_api.traits import runs_collectives
+
+log = logging.getLogger(__name__)
+
+_MOST_MISSES = 1000
+
+
+class _Miss(NamedTuple):
+    store: StoreClient
+    name: str
+
+    untrusted_uses: int
+    """The count when the graph's compile began."""
+
+    description: misses.Description | None
+
+
+# The backward graph's entries are saved long after they were looked for, and outside any compilation.
+_missed: dict[str, _Miss] = {}
+
+
+def _find(
+    original: Callable[..., Any],
+    cls: Any,
+    key: str,
+    local: bool,
+    remote_cache: Any,
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    """Inductor's look-up in its own caches. It returns a tuple whose first item is the entry, or None."""
+    found = original(cls, key, local, remote_cache, *args, **kwargs)
+    compilation = context.current()
+    if found[0] is not None or not local or compilation is None or compilation.store.spec is None:
+        return found
+    earlier = _missed.pop(key, None)
+    is_repeat = earlier is not None and earlier.store is compilation.store  # No actor took it.
+    is_inductors = cls.__name__ == "FxGraphCache"
+    try:
+        if runs_collectives():
+            raise keys.NoKeyError("graph_runs_collectives", "an option runs collectives while compiling")
+        name = _name_in_store(compilation, key)
+        if (content := compilation.store.fetch("graphs", name)) is not None:
+            cls._write_to_local_cache(key, content)
+    except keys.NoKeyError as error:
+        log.debug("not looking for %s in the store: %s", key, error)
+        counters.add_reason(error.reason)
+        if is_inductors and not misses.known():  # Without AOTAutograd's entry, these may still hit.
+            misses.note([error.reason])
+        return found
+    except Exception:
+        log.debug("cannot look for a graph in the store", exc_info=True)
+        counters.add_reason("graph_key_unknown")
+        return found
+    if content is not None and (hit := original(cls, key, local, None, *args, **kwargs))[0] is not None:
+        counters.add("graph_cache_hits")
+        return hit
+    description = None
+    with ignoring_failure():
+        # A graph's miss is counted once. A key that is not the latest comes from AOTAutograd's entry.
+        if keys.is_latest(key) and not (is_inductors and misses.known()):
+            description = misses.describe(compilation)
+            misses.note(
+                misses.explain(compilation, description, has_other_guards=content is not None), is_repeat
+            )
+    _note_miss(compilation, key, name, description)
+    return found
+
+
+def _name_in_store(compilation: Compilation, key: str) -> str:
+    return repr((compilation.settings.namespace_or_user, keys.in_store(compilation, key)))
+
+
+def _note_miss(
+    compilation: Compilation, key: str, name: str, description: misses.Description | None = None
+) -> None:
+    _missed[key] = _Miss(compilation.store, name, untrusted_timings.uses(), description)
+    if len(_missed) > _MOST_MISSES:
+        del _missed[next(iter(_missed))]
+
+
+def expect(compilation: Compilation, key: str) -> None:
+    """An entry that nobody has looked for is about to be saved. It is to go into the store too."""
+    with ignoring_failure():
+        _note_miss(compilation, key, _name_in_store(compilation, key))
+
+
+@contextlib.contextmanager
+def ignoring_failure() -> Iterator[None]:
+    """As in torch, a graph that cannot be saved is still used."""
+    try:
+        yield
+    except Exception:
+        log.debug("cannot save a graph", exc_info=True)
+
+
+def _write(original: Callable[..., None], key: str, content: bytes) -> None:
+    """An entry holds one set of guards, so the latest replaces any other."""
+    if key in keys.used_once:
+        keys.used_once.remove(key)  # A later write comes from a loaded artifact, which names this key.
+        return
+    if (miss := _missed.pop(key, None)) is not None:
+        if untrusted_timings.uses() == miss.untrusted_uses:
+            miss.store.put("graphs", miss.name, content, replace=True)
+            if miss.description is not None:
+                with ignoring_failure():
+                    miss.description.save(miss.store)
+        else:
+            counters.add_reason("graph_has_untrusted_timing")
+    original(key, content)
+
+
+def drop_environment(original: Callable[[Any], None], entry: Any) -> None:
+    """An entry holds a script to repeat its compile, with every variable named like TORCH or DYNAMO."""
+    original(entry)
+    entry.runnable_graph_str = ""
+
+
+def _prepare_entry(original: Callable[[Any], None], entry: Any) -> None:
+    original(entry) if context.current() is None else drop_environment(original, entry)
+
+
+_CODECACHE = "torch._inductor.codecache:"
+_AUTOGRAD = "torch._functorch._aot_autograd.autograd_cache:"
+
+HOOKS = [
+    Hook("torch._inductor.output_code:CompiledFxGraph.prepare_for_serialization", ("self",), _prepare_entry),
+    Hook(_CODECACHE + "GuardedCache.find_guarded_entry", ("cls", "key", "local", "remote_cache"), _find),
+    Hook(_CODECACHE + "FxGraphCache._write_to_local_cache", ("key", "content"), _write),
+    Hook(_AUTOGRAD + "AOTAutogradCache._write_to_local_cache", ("key", "content"), _write),
+]

@@ -1,0 +1,144 @@
+"""Sees the requests of one call of the backend through, side by side.
+
+This process does whichever is next: start the kernels that actors report, do a stage that no actor can or
+will take, or load code whose kernels are built.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+from torch._dynamo.convert_frame import compile_lock
+
+from raycompile.compilation.compilation import Compilation
+from raycompile.graph import idle_setup, library_warmup, placement
+from raycompile.graph.call_context import CallContext
+from raycompile.graph.compiled import CompiledPiece
+from raycompile.graph.piece import Piece, Stage
+from raycompile.graph.remote.sent_job import SentJob
+from raycompile.graph.request import Request
+from raycompile.report import activity
+from raycompile.torch_api.types import Boxed
+
+_LONGEST_SLEEP_S = 0.5
+
+
+class Dispatch:
+    def __init__(self, call: CallContext, may_send: bool) -> None:
+        self._call, self._may_send = call, may_send
+        self._pieces: dict[Hashable, Piece] = {}
+        self._news = threading.Event()
+        self._idle_work: Iterator[Callable[[], None]] = iter(())
+
+        # A backward graph's job outlasts the backend's call, and that call's compilation with it.
+        self._sender = Compilation(call.compilation.settings)
+        weakref.finalize(self, self._sender.builds.cancel_all).atexit = False
+
+    def start(self, requests: Mapping[Hashable, Request]) -> list[Piece]:
+        """Look each up, and send it if no cache has it. One with a known key goes on, and all others end."""
+        for key in self._pieces.keys() - requests.keys():
+            self._pieces.pop(key).cancel()
+        is_sent = self._may_send and placement.is_worth_sending(
+            self._call.compilation, list(requests.values())
+        )
+        new = sorted(requests.keys() - self._pieces.keys(), key=lambda it: -requests[it].estimated_s)
+        for key in new:
+            self._pieces[key] = Piece(
+                self._call, requests[key], self._sender if is_sent else None, self._news.set
+            )
+        self._idle_work = (call for key in new for call in library_warmup.calls(requests[key].graph))
+        return [self._pieces[key] for key in requests]
+
+    def work(self, stages: Sequence[Stage], waits: bool) -> bool:
+        """Returns whether the stages are done. That is always so if it ``waits`` for the cluster."""
+        while True:
+            self._news.clear()
+            for piece in self._pieces.values():
+                piece.follow()
+            if all(stage.is_done for stage in stages):
+                return True
+            if (stage := self._next_stage(stages, waits)) is not None:
+                stage.piece.finish(stage)
+            elif not waits:
+                return False
+            elif (work := next(self._idle_work, None)) is not None:
+                work()
+            elif not idle_setup.do_next(self._queued_s()):
+                self.hurry(stages)
+                with activity.waiting("graph actors"):
+                    self._news.wait(_LONGEST_SLEEP_S)
+
+    def result(self, piece: Piece) -> CompiledPiece:
+        """Call this once the piece's forward stage is done."""
+        assert piece.entry is not None
+        self._idle_work = iter(())
+        backward = functools.partial(self._await_backward, piece) if piece.entry.compiled_bw else None
+        return CompiledPiece(piece.entry, piece.prepared.aot_config, piece.forward.code, backward)
+
+    def cancel(self) -> None:
+        for piece in self._pieces.values():
+            piece.cancel()
+        self._sender.builds.cancel_all()
+
+    @property
+    def has_news(self) -> bool:
+        """Whether ``work`` has anything new to look at."""
+        return self._news.is_set()
+
+    @property
+    def is_running(self) -> bool:
+        return any(job.is_started for job in self._open_jobs())
+
+    def hurry(self, stages: Sequence[Stage]) -> None:
+        """Move the kernels of code that has come to the front, and take a job back if that is sooner."""
+        for stage in self._open_stages():
+            if stage.job is not None and stage.code is not None:
+                stage.job.promote()
+        jobs, awaited = self._open_jobs(), self._on_the_way_to(stages)
+        running = sum(job.is_started for job in jobs)
+        queued = [it for it in awaited if it.job in jobs and not it.job.is_started]
+        # Only the smallest is awaited, since the client gives back each awaited job that no actor starts.
+        if queued and placement.takes_a_job_back(running, len(jobs) - running):
+            smallest = min(queued, key=lambda it: (it.name != "trace", it.estimated_s)).job
+            assert smallest is not None
+            smallest.promote()
+
+    def _next_stage(self, stages: Sequence[Stage], waits: bool) -> Stage | None:
+        """Tracing comes first, since it gives actors more to do. A backward graph waits until needed."""
+        possible = [it for it in self._on_the_way_to(stages) if it.piece.can_finish(it)]
+        if here := [it for it in possible if it.job is None]:
+            return max(here, key=lambda it: (it.name == "trace", it.estimated_s))
+        arrived = [it for it in self._open_stages() if it.job is not None and it.piece.can_finish(it)]
+        for stage in (*possible, *arrived):
+            if stage.job is not None and all(build.done() for build in stage.job.kernel_builds):
+                return stage
+        # Loading waits for kernels, and meanwhile those of other graphs could not be started.
+        return possible[0] if possible and waits and not self._open_jobs() else None
+
+    def _await_backward(self, piece: Piece) -> Boxed:
+        """Autograd's thread calls this, at the first ``backward()``."""
+        if not piece.backward.is_done:
+            compilation = self._call.compilation
+            name = f"backward graph {self._call.compile_id or ''}".strip()
+            with (
+                compile_lock,
+                self._call.restored(),
+                activity.compiling(name, compilation.settings),
+                compilation.kept_open(),
+            ):
+                self.work([piece.backward], waits=True)
+        return piece.backward.code  # type: ignore[no-any-return]
+
+    def _on_the_way_to(self, stages: Sequence[Stage]) -> list[Stage]:
+        """The open stages, less the backward graphs that are not among ``stages``."""
+        return [it for it in self._open_stages() if it.name != "backward" or it in stages]
+
+    def _open_stages(self) -> list[Stage]:
+        return [stage for piece in self._pieces.values() for stage in piece.open_stages]
+
+    def _open_jobs(self) -> list[SentJob]:
+        return [it.job for it in self._open_stages() if it.job is not None and it.job.result is None]
+
+    def _queued_s(self) -> float:
+        return max((it.piece.estimated_s for it in self._open_stages()), default=0.0)

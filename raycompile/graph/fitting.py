@@ -1,0 +1,87 @@
+"""Changes a traced piece so that its code fits between its neighbours' as it would within the whole graph."""
+
+import itertools
+from collections.abc import Iterable
+
+import torch
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._prims_common import make_channels_last_strides_for
+from torch.fx import GraphModule
+
+from raycompile.graph import piece_facts
+from raycompile.graph.aten import AtenGraph
+from raycompile.graph.request import Linking
+from raycompile.torch_api.types import AutogradEntry
+
+
+def fit(entry: AutogradEntry, forward: AtenGraph, backward: AtenGraph | None, linking: Linking) -> None:
+    """Call this in the graphs' fake mode."""
+    _take_seeds_as_input(entry, forward, backward)
+    forward.options["layout_opt"] = linking.prefers_channels_last
+    if backward is not None:
+        backward.options["layout_opt"] = None if linking.prefers_channels_last else False
+        # Before torch 2.16, a subgraph such as torch.cond's takes its parent's donated inputs for its own.
+        if any(isinstance(it, GraphModule) for it in backward.module.children()):
+            _keep_inputs(backward, backward.donated or ())
+    if entry.maybe_subclass_meta is None and not entry.runtime_metadata.num_mutated_inp_runtime_indices:
+        _lay_out_images(entry, forward, backward, linking)
+        if backward is not None:
+            _lay_out_gradients(forward, backward, linking)
+
+
+def _take_seeds_as_input(entry: AutogradEntry, forward: AtenGraph, backward: AtenGraph | None) -> None:
+    """The linker draws the seeds of all pieces in one call, as stock does, and gives each its slice."""
+    graph = forward.module.graph
+    for draw in piece_facts.seed_draws(forward):
+        count = draw.args[0]
+        unaligned = torch.empty(count + 1, dtype=torch.int64, device=draw.meta["val"].device)[1:]
+        with graph.inserting_before(next(it for it in graph.nodes if it.op != "placeholder")):
+            seeds = graph.placeholder("seeds")
+        seeds.meta["val"] = unaligned
+        forward.inputs.append(unaligned)
+        draw.replace_all_uses_with(seeds)
+        graph.erase_node(draw)
+        forward.module.recompile()
+        if backward is not None and seeds in forward.outputs:
+            sizes = entry.runtime_metadata.num_symints_saved_for_bw
+            position = (
+                sizes + forward.outputs.index(seeds) - len(forward.outputs) + entry.num_fw_outs_saved_for_bw
+            )
+            backward.inputs[position] = unaligned
+            _keep_inputs(backward, [position])
+
+
+def _keep_inputs(backward: AtenGraph, positions: Iterable[int]) -> None:
+    """AOTAutograd's metadata holds the same list."""
+    if backward.donated:
+        backward.donated[:] = sorted({*backward.donated} - {*positions})
+
+
+def _lay_out_images(
+    entry: AutogradEntry, forward: AtenGraph, backward: AtenGraph | None, linking: Linking
+) -> None:
+    meta = entry.runtime_metadata
+    if linking.image_inputs:  # The other outputs would follow the new layout.
+        values = (getattr(it, "meta", {}).get("val") for it in forward.outputs[: meta.num_outputs])
+        forward.fixed_strides.update(
+            {n: it.stride() for n, it in enumerate(values) if isinstance(it, torch.Tensor)}
+        )
+    for position in linking.image_inputs:
+        forward.restride_input(position, make_channels_last_strides_for(forward.inputs[position].shape))
+    tangents_before = list(itertools.accumulate(map(piece_facts.takes_tangent, meta.output_info), initial=0))
+    for position in linking.image_outputs:
+        strides = make_channels_last_strides_for(forward.outputs[position].meta["val"].shape)
+        forward.fixed_strides[position] = strides
+        if backward is not None and piece_facts.takes_tangent(meta.output_info[position]):
+            backward.restride_input(entry.num_fw_outs_saved_for_bw + tangents_before[position], strides)
+            tangent = meta.subclass_tangent_meta[tangents_before[position]]
+            tangent.memory_format = MemoryFormatMeta(memory_format=torch.channels_last)
+
+
+def _lay_out_gradients(forward: AtenGraph, backward: AtenGraph, linking: Linking) -> None:
+    """Each gets the strides that AOTAutograd expects of a tangent, so that the linker need not copy it."""
+    for position in linking.crossing_inputs:
+        if backward.outputs[position] is not None:
+            value = forward.inputs[position]
+            expected = MemoryFormatMeta.from_tensor(value).memory_format or torch.preserve_format
+            backward.fixed_strides[position] = torch.empty_like(value, memory_format=expected).stride()

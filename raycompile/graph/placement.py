@@ -1,0 +1,159 @@
+"""The one policy for where a graph's work is done: on graph actors, or in this process.
+
+``fallback`` has no part in it. That setting only decides whether a failure is an error.
+"""
+
+import operator
+import os
+from collections.abc import Sequence
+
+import torch
+from torch._guards import TracingContext
+from torch._inductor import config
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from raycompile.compilation.compilation import Compilation
+from raycompile.graph.caching import keys, registered
+from raycompile.graph.request import Request, trains
+from raycompile.jobs.protocol import SPARE_FROM_CORES
+from raycompile.system import machine
+from raycompile.torch_api.traits import (
+    accelerators,
+    all_nodes,
+    is_from_dynamo,
+    runs_collectives,
+    tunes_widely,
+)
+
+# A round trip takes a few tenths of a second. It must win that back, by sharing or by a second core.
+LEAST_S_IF_ASKED_FOR = 0.5
+LEAST_S_IF_SHARED = 2.0
+LEAST_S_ALONE = 5.0
+
+# Another rank may be about to do the same job, so it pays to wait for an actor.
+_SHARE_SAVED_BY_RANKS = 0.3
+_LONGEST_WAIT_S = 10.0
+
+# Actors that are at work are left this many queued jobs each, since this process must start their kernels.
+_QUEUED_FOR_EACH_ACTOR = 3
+
+# These time kernels, read weights, build a wrapper, or write files as the compile goes.
+_TIMING_OPTIONS = ("benchmark_fusion", "benchmark_combo_kernel", "triton.autotune_at_compile_time")
+_LOCAL_OPTIONS = ("freezing", "cpp_wrapper", "fx_wrapper", "trace.enabled")
+
+# Their code is made from templates, or from kernels that only this process has.
+_LOCAL_OPERATORS = ("flex_attention", "triton_kernel_wrapper")
+
+
+class CompileHereError(Exception):
+    """No actor is to do this work."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(detail or reason)
+        self.reason = reason
+
+
+def has_other_ranks() -> bool:
+    return machine.ranks_here() > 1 or machine.has_several_nodes()
+
+
+def is_worth_sending(compilation: Compilation, requests: Sequence[Request]) -> bool:
+    """If not, they are compiled here, and that is not counted."""
+    settings = compilation.settings
+    if compilation.is_serial or settings.on_miss == "raise":
+        return False
+    if settings.background:
+        return True
+    if settings.worker_wait_s:
+        least_s = 0.0 if len(requests) > 1 else LEAST_S_IF_ASKED_FOR
+    else:
+        least_s = LEAST_S_IF_SHARED if len(requests) > 1 or has_other_ranks() else LEAST_S_ALONE
+    return sum(it.estimated_s for it in requests) >= least_s
+
+
+def seconds_to_wait_for_an_actor(estimated_s: float) -> float:
+    """How long this process, with nothing else to do, leaves a job in the queue before it takes it back."""
+    return min(_LONGEST_WAIT_S, _SHARE_SAVED_BY_RANKS * estimated_s) if has_other_ranks() else 0.0
+
+
+def takes_a_job_back(running: int, queued: int) -> bool:
+    """Whether this process would be done with one of its queued jobs sooner than an actor."""
+    return queued > _QUEUED_FOR_EACH_ACTOR * running
+
+
+def check_process(compilation: Compilation) -> None:
+    """Raises CompileHereError if no job can be sent with the options that are in force."""
+    logs, functorch = torch._logging._internal.log_state, torch._functorch.config
+    if tunes_widely() or any(operator.attrgetter(*_TIMING_OPTIONS)(config)):
+        raise CompileHereError("graph_needs_timings")
+    if (
+        any(operator.attrgetter(*_LOCAL_OPTIONS)(config))
+        or getattr(config, "cudagraph_policy", None)
+        or runs_collectives()
+        or torch.version.hip
+        or torch.is_anomaly_enabled()
+        or functorch.bundled_autograd_cache
+        or torch._dynamo.config.caching_precompile
+        or functorch.activation_memory_budget_runtime_estimator == "profile"
+    ):
+        raise CompileHereError("graph_option_is_local")
+    if config.force_disable_caches or not (config.fx_graph_cache and functorch.enable_autograd_cache):
+        raise CompileHereError("graph_caches_are_off")
+    if logs.artifact_names or logs.log_qname_to_level or os.environ.get("TORCH_TRACE"):
+        raise CompileHereError("graph_is_logged")
+    settings = compilation.settings
+    if not (settings.worker_wait_s or settings.background or _has_spare_cores(compilation)):
+        raise CompileHereError("no_spare_core")
+
+
+def _has_spare_cores(compilation: Compilation) -> bool:
+    if (status := compilation.builds.client.status) is not None:
+        return status.has_spare_cores
+    return machine.cores_per_rank() * machine.ranks_here() >= SPARE_FROM_CORES
+
+
+def check_request(compilation: Compilation, request: Request) -> None:
+    """Raises CompileHereError if no actor can have any part in it."""
+    check_process(compilation)
+    if additions := keys.additions(compilation):
+        raise CompileHereError("graph_has_added_code", f"the compiler has been given {additions[0].place}")
+    if trains(request.inputs) and not compilation.settings.backward_ahead:
+        raise CompileHereError("backward_ahead_is_off")
+    if any(
+        it.type != "cuda" or it.index != torch.cuda.current_device() for it in accelerators(request.graph)
+    ):
+        raise CompileHereError("graph_cannot_be_sent", "it runs on a device other than the current GPU")
+
+
+def check_for_tracing(request: Request) -> None:
+    """Raises CompileHereError. What only pickling the graph or making its key shows is not checked here."""
+    graph, context = request.graph, TracingContext.try_get()
+    if context is None or not is_from_dynamo(graph) or "cudagraph_annotation" in graph.meta:
+        raise CompileHereError("graph_cannot_be_sent", "it is not a plain graph of Dynamo's")
+    if context.fakify_first_call:
+        raise CompileHereError("graph_cannot_be_sent", "Dynamo has split it for DDP")
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    has_own_parts = [*graph.parameters(), *graph.buffers()] or hasattr(graph, "saved_tensors_hooks_pack_0")
+    if len(placeholders) != len(request.inputs) or has_own_parts:
+        raise CompileHereError("graph_cannot_be_sent", "it has weights or hooks of its own")
+    if any(map(is_traceable_wrapper_subclass, request.inputs)):
+        raise CompileHereError("graph_cannot_be_sent", "only this process can trace a tensor subclass")
+    for node in all_nodes(graph):
+        if keys.is_collective(node.target) or str(node.target).startswith(_LOCAL_OPERATORS):
+            raise CompileHereError("graph_cannot_be_sent", f"only this process can trace {node.target}")
+        if isinstance(node.meta.get("example_value"), torch.SymFloat):
+            raise CompileHereError("graph_cannot_be_sent", "Dynamo may start over for a symbolic float")
+
+
+def check_for_generating(graph: GraphModule) -> None:
+    """Raises CompileHereError if no actor can generate this ATen graph's code."""
+    for node in all_nodes(graph):
+        is_users = any(map(registered.is_users_operator, (node.target, *node.args[:1])))
+        needs_rank = keys.is_collective(node.target) and keys.passes_may_read_the_rank()
+        if (
+            is_users
+            or needs_rank
+            or (node.op == "call_function" and str(node.target).startswith(_LOCAL_OPERATORS))
+        ):
+            raise CompileHereError("graph_cannot_be_sent", f"only this process can lower {node.target}")

@@ -1,1 +1,0 @@
-"""The backend and its hooks. All use of torch's private names is in this package."""

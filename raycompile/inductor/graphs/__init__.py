@@ -1,1 +1,0 @@
-"""Whole graphs: found in the store, or compiled in another process."""

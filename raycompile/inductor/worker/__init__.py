@@ -1,1 +1,0 @@
-"""Code that needs the real torch and runs outside the user's process."""

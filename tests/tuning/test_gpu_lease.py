@@ -1,0 +1,17 @@
+from types import SimpleNamespace
+
+import pytest
+
+from raycompile.tuning import gpu_lease
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [("NVIDIA A100-SXM4-40GB", "GPU-12ab"), ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "MIG-12ab")],
+)
+def test_a_gpu_that_is_known_by_index_is_lent_under_its_uuid(monkeypatch, model, name):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setattr(
+        "torch.cuda.get_device_properties", lambda _: SimpleNamespace(name=model, uuid="12ab")
+    )
+    assert gpu_lease._describe(0).name == name
