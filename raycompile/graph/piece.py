@@ -161,16 +161,13 @@ class Piece:
                 self._count(error.reason)
         if self.tracing.is_done:
             return
-        try:
-            if why_here is not None:
-                raise why_here
-            if self._jobs is not None:
-                placement.check_for_tracing(request)
-                if self._key is None:
-                    raise CompileHereError("graph_cannot_be_sent", "AOTAutograd has no key for it")
+        if why_here is not None:
+            self._keep_here(self.tracing, why_here)
+        elif self._jobs is not None and self._key is not None and not placement.is_traced_here(request):
+            try:
                 self._send(self.tracing, self._jobs.to_trace(request.graph, self._key, self._call.fake_mode))
-        except CompileHereError as error:
-            self._keep_here(self.tracing, error)
+            except CompileHereError as error:  # Its ATen graphs may still be sent.
+                log.debug("%s is traced in this process: %s", request.name, error)
 
     def _look_up(self) -> None:
         with tracing(self._context):
@@ -223,7 +220,7 @@ class Piece:
                         raise CompileHereError("graph_cannot_be_sent", "Inductor has no key for it")
                     if entries.has_code(stage.key, corrected):
                         return
-                graph = self._jobs.pack(graph, stage.key, self._call.fake_mode)
+                graph = self._jobs.pack(graph, stage.key, self._context)
             if graph.digest is not None:
                 self._send(stage, job := self._jobs.to_generate(stage.name, graph, corrections))  # type: ignore[arg-type]
                 stage.key = stage.key or self._jobs.code_key(job)

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from raycompile.compilation.compilation import Compilation
-from raycompile.graph.caching import keys, registered
+from raycompile.graph.caching import keys
 from raycompile.graph.request import Request, trains
 from raycompile.jobs.protocol import SPARE_FROM_CORES
 from raycompile.system import machine
@@ -42,8 +42,7 @@ _QUEUED_FOR_EACH_ACTOR = 3
 _TIMING_OPTIONS = ("benchmark_fusion", "benchmark_combo_kernel", "triton.autotune_at_compile_time")
 _LOCAL_OPTIONS = ("freezing", "cpp_wrapper", "fx_wrapper", "trace.enabled")
 
-# Their code is made from templates, or from kernels that only this process has.
-_LOCAL_OPERATORS = ("flex_attention", "triton_kernel_wrapper")
+_TRACED_HERE = ("flex_attention", "triton_kernel_wrapper")
 
 
 class CompileHereError(Exception):
@@ -126,8 +125,8 @@ def check_request(compilation: Compilation, request: Request) -> None:
         raise CompileHereError("graph_cannot_be_sent", "it runs on a device other than the current GPU")
 
 
-def check_for_tracing(request: Request) -> None:
-    """Raises CompileHereError. What only pickling the graph or making its key shows is not checked here."""
+def check_form(request: Request) -> None:
+    """Raises CompileHereError for a graph that only ``compile_fx`` itself can take from end to end."""
     graph, context = request.graph, TracingContext.try_get()
     if context is None or not is_from_dynamo(graph) or "cudagraph_annotation" in graph.meta:
         raise CompileHereError("graph_cannot_be_sent", "it is not a plain graph of Dynamo's")
@@ -137,23 +136,20 @@ def check_for_tracing(request: Request) -> None:
     has_own_parts = [*graph.parameters(), *graph.buffers()] or hasattr(graph, "saved_tensors_hooks_pack_0")
     if len(placeholders) != len(request.inputs) or has_own_parts:
         raise CompileHereError("graph_cannot_be_sent", "it has weights or hooks of its own")
-    if any(map(is_traceable_wrapper_subclass, request.inputs)):
-        raise CompileHereError("graph_cannot_be_sent", "only this process can trace a tensor subclass")
-    for node in all_nodes(graph):
-        if keys.is_collective(node.target) or str(node.target).startswith(_LOCAL_OPERATORS):
-            raise CompileHereError("graph_cannot_be_sent", f"only this process can trace {node.target}")
-        if isinstance(node.meta.get("example_value"), torch.SymFloat):
-            raise CompileHereError("graph_cannot_be_sent", "Dynamo may start over for a symbolic float")
+
+
+def is_traced_here(request: Request) -> bool:
+    """Tracing may run the user's code or read its tables. The graph's key shows more such cases."""
+    return any(map(is_traceable_wrapper_subclass, request.inputs)) or any(
+        keys.is_collective(node.target)
+        or str(node.target).startswith(_TRACED_HERE)
+        or isinstance(node.meta.get("example_value"), torch.SymFloat)  # Dynamo may start over for it.
+        for node in all_nodes(request.graph)
+    )
 
 
 def check_for_generating(graph: GraphModule) -> None:
-    """Raises CompileHereError if no actor can generate this ATen graph's code."""
-    for node in all_nodes(graph):
-        is_users = any(map(registered.is_users_operator, (node.target, *node.args[:1])))
-        needs_rank = keys.is_collective(node.target) and keys.passes_may_read_the_rank()
-        if (
-            is_users
-            or needs_rank
-            or (node.op == "call_function" and str(node.target).startswith(_LOCAL_OPERATORS))
-        ):
-            raise CompileHereError("graph_cannot_be_sent", f"only this process can lower {node.target}")
+    """Raises CompileHereError. What only describing or pickling the ATen graph shows is not checked here."""
+    for target in filter(keys.is_collective, (node.target for node in all_nodes(graph))):
+        if target.namespace == "symm_mem" or keys.passes_may_read_the_rank():
+            raise CompileHereError("graph_cannot_be_sent", f"the code for {target} may depend on the rank")

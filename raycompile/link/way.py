@@ -153,7 +153,7 @@ class GraphCompile:
             try:
                 if not self.dispatch.work([self._pieces[0].tracing], waits):
                     return None
-                self._check_overlaps(self._pieces[0])
+                self._check_traced(self._pieces[0])
                 if not self.dispatch.work(self._stages, waits):
                     return None
                 return self.dispatch.result(self._pieces[0]).as_function()
@@ -189,7 +189,7 @@ class GraphCompile:
         self._plan, self._why_whole, self._pieces = None, error.with_traceback(None), self.dispatch.start({})
 
     def _send_whole(self) -> None:
-        """A whole graph that no actor can trace is stock's to compile."""
+        """A whole graph that no actor can have a part in is stock's to compile."""
         compilation, request = self._call.compilation, self.request
         if (
             not self._route.may_send
@@ -199,19 +199,21 @@ class GraphCompile:
             return
         try:
             placement.check_request(compilation, request)
-            placement.check_for_tracing(request)
+            placement.check_form(request)
         except CompileHereError as error:
             self._why_here = error
         else:
             self._pieces = self.dispatch.start({"whole": request})
 
-    def _check_overlaps(self, piece: Piece) -> None:
+    def _check_traced(self, piece: Piece) -> None:
         """A job does not say how inputs are views of one another, which matters only for a write."""
         assert piece.entry is not None
-        if piece.forward.is_done:  # It came from a cache.
+        if (meta := piece.entry.runtime_metadata).tokens or meta.num_backward_tokens:
+            raise CompileHereError("graph_cannot_be_sent", "it has an operator with an effect")
+        if piece.tracing.job is None:  # It was traced here, or came from a cache.
             return
         tensors = [part for it in piece.prepared.fake_inputs for part in plain_tensors(it)]
-        writes = any(it.mutates_data or it.mutates_metadata for it in piece.entry.runtime_metadata.input_info)
+        writes = any(it.mutates_data or it.mutates_metadata for it in meta.input_info)
         if writes and len(storages_of(tensors)) < len(tensors):
             raise CompileHereError("graph_cannot_be_sent", "it writes to an input, and some overlap")
 

@@ -1,7 +1,6 @@
 """Graphs that an actor without a GPU has compiled."""
 
 import contextlib
-import difflib
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import raycompile
-from tests.support.checks import assert_all_built_by_actors, comparable
+from tests.support.checks import assert_all_built_by_actors, assert_same_code
 from tests.support.families import FAMILIES
 from tests.support.kernels import matmul_relu, saves_a_product
 
@@ -39,16 +38,13 @@ def test_the_code_is_stocks(empty_caches, monkeypatch, cluster, family, mode):
             with torch.device("cuda") if family == "bert" else contextlib.nullcontext():
                 compiled(**inputs).last_hidden_state[..., 0].sum().backward()
         gradients = [weight.grad.clone() for weight in model.parameters() if weight.grad is not None]
-        return list(map(comparable, modules)), gradients
+        return modules, gradients
 
     (stocks, expected), (ours, gradients) = train("inductor"), train("raycompile")
     assert_all_built_by_actors()
     assert raycompile.stats().graphs_ahead == 1
     assert_close(gradients, expected, atol=2e-2, rtol=2e-2)
-    if ours != stocks:
-        pytest.fail(
-            "\n".join(difflib.unified_diff(*("".join(it).splitlines() for it in (stocks, ours)), n=0))
-        )
+    assert_same_code(ours, stocks)
 
     maps = [Path(f"/proc/{it.pid}/maps").read_text() for it in cluster.processes("raycompile.workers")]
     assert {"/dev/nvidia" in it for it in maps if "cuda_stub" in it} == {False}

@@ -1,3 +1,4 @@
+import difflib
 import re
 
 import raycompile
@@ -13,4 +14,12 @@ def assert_all_built_by_actors(at_least=1, graphs_may_stay_for=()):
 
 def comparable(code):
     """Generated code, without the numbers and paths that differ from one compile to the next."""
-    return re.sub(r"(?m)^# (AOT ID|kernel path).*|filename=os.path.join\(cache_dir.*", "", code)
+    return re.sub(r"(?m)^# (AOT ID|kernel path|Original path).*|filename=os.path.join\(cache_dir.*", "", code)
+
+
+def assert_same_code(ours, stocks):
+    """Each is a list of generated modules."""
+    lines = (comparable("".join(it)).splitlines() for it in (stocks, ours))
+    difference = "\n".join(difflib.unified_diff(*lines, n=0))
+    assert stocks
+    assert not difference, difference

@@ -18,13 +18,14 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from raycompile.compilation.compilation import Compilation
-from raycompile.graph import aten, memory_report, placement
+from raycompile.graph import aten, memory_report
 from raycompile.graph import tracing as graph_tracing
 from raycompile.graph.actor import cpu_constants
 from raycompile.graph.aten import AtenGraph, Corrections, CudaGraphs
 from raycompile.graph.caching import entries, keys, registered, store_hooks
 from raycompile.graph.placement import CompileHereError
 from raycompile.graph.remote import padding, snapshot, target
+from raycompile.graph.remote.external.triton_kernels import KernelTable
 from raycompile.graph.remote.probed import Probed
 from raycompile.graph.remote.results import CodeResult, Kernel, PackedGraph, TraceResult
 from raycompile.graph.remote.snapshot import Reader, Setting, Snapshot
@@ -94,6 +95,8 @@ class GraphCompiler:
             own_digest = keys.of_compiler(Compilation(Settings()), self._cuda is not None)
             if own_digest != content.compilers_digest and not is_replay:
                 raise CompileHereError("graph_actor_differs", "its compiler is not set up as the asker's")
+            if content.externals is not None:
+                content.externals.stand_in()
             context, graph = TracingContext(reader.fake_mode), content.graph
             module = graph.module if isinstance(graph, AtenGraph) else graph
             with tracing(context), compile_context(CompileContext(module.meta.get("dynamo_compile_id"))):
@@ -110,7 +113,8 @@ class GraphCompiler:
 
         def pack(graph: AtenGraph) -> PackedGraph:
             try:
-                placement.check_for_generating(graph.module)
+                if KernelTable.of(graph.module).kernels:
+                    raise pickle.PicklingError("it has Triton kernels of this actor's")
                 dumped = snapshot.dumps(
                     setting, replace(content, graph=graph, inputs=sizes), context.fake_mode, None
                 )
@@ -175,16 +179,19 @@ class GraphCompiler:
             "output_code:CompiledFxGraph.prepare_for_serialization": store_hooks.drop_environment,
             "memory:signpost_event": self._signpost,
             "scheduler:Scheduler.__init__": self._schedule,
+            "select_algorithm:AlgorithmSelectorCache.make_precompile_fn": lambda *_, **__: target.refuse(
+                "timings"
+            ),
             "async_compile:AsyncCompile.wakeup": lambda *_: None,
             "async_compile:AsyncCompile.use_process_pool": lambda *_: False,
             "fx_passes.pad_mm:get_cached_should_pad": self._should_pad,
             "fx_passes.pad_mm:should_pad_bench_key": lambda _, *args: padding.describe(*args),
         }
-        return [Hook(f"torch._inductor.{name}", (), wrapper) for name, wrapper in by_target.items()]
+        hooks = [Hook(f"torch._inductor.{name}", (), wrapper) for name, wrapper in by_target.items()]
+        # It writes a script to repeat the compile, which no entry of ours keeps.
+        return [*hooks, Hook("torch._dynamo.repro.after_aot:save_graph_repro", (), lambda *_, **__: None)]
 
 
 def _load_module(_original: Any, _cls: Any, key: str, path: str, *args: object, **kwargs: object) -> Any:
-    """The graph's own module is the one with constants."""
-    if "attrs" not in kwargs and len(args) < 2:
-        target.refuse("kernels to load")
-    return SimpleNamespace(call=None, __file__=path)
+    """Inductor loads the graph's own module, and one for each of a template's candidates."""
+    return SimpleNamespace(call=None, key=key, __file__=path)

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor import config
 from torch._inductor.codecache import torch_key
 from torch._inductor.decomposition import select_decomp_table
@@ -45,6 +46,7 @@ log = logging.getLogger(__name__)
 # With one of these options changed, a pass may write this process's rank into a graph that has collectives.
 _RANK_OPTIONS = (
     "bucket_",
+    "_collective.",
     "_micro_pipeline_tp",
     "_fuse_ddp_communication",
     "aten_distributed_optimizations.",
@@ -224,9 +226,14 @@ def facts_of_traced(graph: GraphModule, inputs: Sequence[object]) -> Iterator[ob
                 results = [_form(value) for value in _leaves(node.meta.get("val"))]
                 yield str(operator._schema), sorted(map(str, operator.tags)), results
                 yield _fingerprints(registered.for_operator(operator))
+                rule = getattr(registered.layout_rule(operator), "__name__", None)
+                yield rule, operator in torch.fx.node._side_effectful_functions
             if is_collective(operator):
                 has_collectives = True
                 yield [groups.get(name) for name in arguments if isinstance(name, str)]
+        if "constant_args_idx" in node.kwargs:  # One of the user's Triton kernels.
+            kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
+            yield [getattr(kernel, it, None) for it in ("restore_value", "reset_to_zero")]
     if has_collectives and groups and passes_may_read_the_rank():
         yield torch.distributed.get_rank()
 

@@ -15,6 +15,7 @@ from torch._inductor import config, decomposition, lowering
 from torch._inductor.codegen import common
 from torch._inductor.pattern_matcher import PatternEntry, PatternMatcherPass
 from torch._inductor.virtualized import V
+from torch._library.utils import get_layout_constraint_tag
 
 from raycompile.graph.caching.fingerprint import closure_of, is_users_code
 from raycompile.torch_api.hook import Hook
@@ -130,6 +131,20 @@ def for_operator(operator: Any) -> list[Addition]:
         for label, table in tables.items()
         if holds_users_code(table.get(operator))
     ]
+
+
+def has_own_lowering(operator: object) -> bool:
+    """For one of the user's operators. Without one, Inductor's code calls the operator as it is."""
+    given = getattr(lowering, "user_lowerings", {}).get(operator) or lowering.lowerings.get(operator)
+    return given is not None and not getattr(given, "_is_fallback_handler", False)
+
+
+def layout_rule(operator: object) -> Callable[..., object] | None:
+    """How Inductor lays out that call's arguments. It is the same before and after it has first met one."""
+    by_tags = None
+    if operator not in lowering.lowerings:
+        by_tags = lowering.tag_to_layout_constraint(get_layout_constraint_tag(operator, with_default=True))
+    return by_tags or lowering.maybe_layout_constraints(operator)  # type: ignore[no-any-return]
 
 
 def in_options() -> list[Addition]:

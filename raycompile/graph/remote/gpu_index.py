@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import config
-from torch._inductor.codecache import FxGraphHashDetails, code_hash
+from torch._inductor.codecache import FxGraphHashDetails
 from torch.fx import GraphModule
 
 from raycompile.compilation.context import bound
@@ -75,7 +75,6 @@ def code_for(index: int, pickled: bytes) -> Any:
     code = _load(pickled, from_stand_in(index))
     if index != STAND_IN and (found := _MAY_NAME_STAND_IN.search(code.source_code)):
         raise CompileHereError("graph_did_not_load", f"its code may name a GPU in {found[0]}")
-    code.cache_key = code_hash(code.source_code.strip())
     code.device_idxs = type(code.device_idxs)(index for _ in code.device_idxs)
     return code
 

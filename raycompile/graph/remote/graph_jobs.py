@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+from torch._guards import TracingContext
+from torch._inductor.codecache import code_hash
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 
@@ -16,6 +18,8 @@ from raycompile.graph.caching.entries import Prepared
 from raycompile.graph.placement import CompileHereError
 from raycompile.graph.process_state import ProcessState
 from raycompile.graph.remote import gpu_index, snapshot, target
+from raycompile.graph.remote.external import groups
+from raycompile.graph.remote.external.externals import Externals
 from raycompile.graph.remote.probed import Probed
 from raycompile.graph.remote.results import PackedGraph
 from raycompile.graph.request import Request
@@ -68,6 +72,7 @@ class GraphJobs:
         self._setting = snapshot.Setting(state, Probed.here(is_for_gpu), gpu)
         self._compilers_digest = keys.of_compiler(compilation, is_for_gpu)
         self._toolchain = toolchain(self._index)
+        self._groups: list[str] = []
         # Guards come from the example's sizes, so another example may need other code.
         examples = [it.node.hint for it in prepared.sizes]
         asker = compilation.settings.namespace_or_user, self._compilers_digest, keys.machine()
@@ -78,9 +83,19 @@ class GraphJobs:
         build = GraphBuild(self._dump(graph, self._prepared.fake_inputs, fake_mode), graph.code)
         return self._job(build, self.digests.for_any_gpu(autograds_key))
 
-    def pack(self, graph: AtenGraph, inductors_key: str, fake_mode: FakeTensorMode) -> PackedGraph:
+    def pack(self, graph: AtenGraph, inductors_key: str, context: TracingContext) -> PackedGraph:
         """For a graph that was traced here. Raises CompileHereError."""
-        dumped = self._dump(graph, self._prepared.sizes, fake_mode)
+        try:
+            self._groups = list(dict.fromkeys((*self._groups, *groups.names_in(graph.module))))
+            with graph.compiling(context):
+                externals = Externals.of(graph.module, self._groups, context.fake_mode)
+        except LookupError as error:
+            raise CompileHereError("graph_cannot_be_sent", str(error)) from None
+        if self._groups:
+            graph = replace(graph, module=groups.with_stand_ins(graph.module, self._groups))
+            with graph.compiling(context), self.digests.noted():
+                inductors_key = f"{graph.key()} {externals.group_sizes}"
+        dumped = self._dump(graph, self._prepared.sizes, context.fake_mode, externals)
         return PackedGraph(dumped, graph.module.code, self.digests.for_any_gpu(inductors_key))
 
     def to_generate(
@@ -97,7 +112,11 @@ class GraphJobs:
     def code_from(self, pickled: bytes) -> Any:
         """Raises CompileHereError."""
         renumbering = self.digests.renumbering
-        return gpu_index.code_for(renumbering.old, pickled) if renumbering else pickle.loads(pickled)
+        code = gpu_index.code_for(renumbering.old, pickled) if renumbering else pickle.loads(pickled)
+        if renumbering or self._groups:
+            code.source_code = groups.with_own_names(code.source_code, self._groups)
+            code.cache_key = code_hash(code.source_code.strip())
+        return code
 
     def code_key(self, job: Job) -> str:
         """For Inductor's cache, which the ranks of a node share."""
@@ -112,8 +131,14 @@ class GraphJobs:
         name = self._name if build.stage == "forward" else f"{self._name}, {build.stage}"
         return Job(key, name, self._toolchain, build)
 
-    def _dump(self, graph: GraphModule | AtenGraph, inputs: list[Any], fake_mode: FakeTensorMode) -> bytes:
-        content = snapshot.Snapshot(graph, inputs, self._compilers_digest, recorder.is_on)
+    def _dump(
+        self,
+        graph: GraphModule | AtenGraph,
+        inputs: list[Any],
+        fake_mode: FakeTensorMode,
+        externals: Externals | None = None,
+    ) -> bytes:
+        content = snapshot.Snapshot(graph, inputs, self._compilers_digest, recorder.is_on, externals)
         try:
             return snapshot.dumps(self._setting, content, fake_mode, self.digests.renumbering)
         except Exception as error:  # Pickling can fail in any way.

@@ -17,7 +17,10 @@ from torch.fx.node import map_aggregate
 
 from raycompile.graph.aten import AtenGraph
 from raycompile.graph.caching.fingerprint import is_users_code
+from raycompile.graph.caching.registered import is_users_operator
 from raycompile.graph.process_state import ProcessState
+from raycompile.graph.remote.external.externals import Externals
+from raycompile.graph.remote.external.operators import Definition
 from raycompile.graph.remote.gpu_index import Renumbering
 from raycompile.graph.remote.probed import Probed
 from raycompile.graph.remote.target import Gpu
@@ -53,6 +56,9 @@ class Snapshot:
     """Of the asker's part of a stored graph's key. An actor that gets another compiles nothing."""
 
     is_recorded: bool
+
+    externals: Externals | None = None
+    """Of an ATen graph that the asker has traced."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +195,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, torch._ops.HigherOrderOperator):
             return _operator, (f"{value.namespace}.{value.name()}",)
         if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-            return _operator, (str(value),)
+            return _operator, (str(value), Definition.of(value) if is_users_operator(value) else None)
         if is_users_code(value):
             raise pickle.PicklingError(f"{value} is not part of torch")
         if isinstance(value, FunctionType) and "<locals>" in value.__qualname__:  # As max_pool2d is.
@@ -206,7 +212,9 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index].clone_state()
 
 
-def _operator(name: str) -> object:
+def _operator(name: str, definition: Definition | None = None) -> object:
+    if definition is not None:
+        definition.define()
     return operator.attrgetter(name)(torch.ops)
 
 

@@ -1,0 +1,100 @@
+"""Graphs that name the user's operators, the user's Triton kernels or process groups go to actors too."""
+
+import pytest
+import torch
+from torch._inductor.graph import GraphLowering
+from torch.distributed import _functional_collectives as collectives
+from torch.testing import assert_close
+
+import raycompile
+from tests.support import fake_gpu, users_operators
+from tests.support.checks import assert_same_code
+
+pytestmark = pytest.mark.usefixtures("on_cluster", "every_graph_is_sent")
+
+
+@pytest.fixture
+def same_code(empty_caches, monkeypatch):
+    """Runs `work(backend)` with stock and with us. Returns our result, and stock's."""
+
+    def compare(work):
+        found = {}
+        for backend in ("inductor", "raycompile"):
+            empty_caches()
+            with monkeypatch.context() as patch:
+                patch.setattr(GraphLowering, "save_output_code", (modules := []).append)
+                if backend == "raycompile":
+                    patch.setattr(GraphLowering, "run", None)
+                found[backend] = work(backend), modules
+        assert_same_code(found["raycompile"][1], found["inductor"][1])
+        assert raycompile.stats().compiled_local == 0
+        return found["raycompile"][0], found["inductor"][0]
+
+    return compare
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_users_operators(same_code, dynamic):
+    def model(x, total):
+        y = users_operators.transposed_double(x.sin().t(), 3)
+        users_operators.accumulate(total, y.detach())
+        count = users_operators.accumulate_and_count(total[1:], y[1:].detach())
+        return y.cos() * count
+
+    def train(backend):
+        torch.manual_seed(0)
+        x, total = torch.randn(4, 6, requires_grad=True), torch.zeros(6, 4)
+        (y := torch.compile(model, backend=backend, dynamic=dynamic)(x, total)).sum().backward()
+        return y, x.grad, total
+
+    assert_close(*same_code(train))
+    assert (raycompile.stats().graphs_remote, raycompile.stats().graphs_ahead) == (1, 1)
+
+
+def test_an_operator_whose_result_depends_on_data_stays_here():
+    def model(x):
+        return users_operators.positives(x).sin().sum()
+
+    x = torch.randn(9)
+    assert_close(torch.compile(model, backend="raycompile", fullgraph=True)(x), model(x))
+    assert raycompile.stats().graphs_remote == 0
+    assert "graph_cannot_be_sent" in raycompile.stats().fallback_reasons
+
+
+def test_the_users_triton_kernel(fake_h100, same_code):
+    from tests.support.user_kernels import double_and_add
+
+    def model(x, y):
+        return double_and_add(x.sin(), y).cos()
+
+    def run(backend):  # Stock's pool needs a real GPU.
+        with torch._inductor.config.patch({"compile_threads": 1} if backend == "inductor" else {}):
+            fake_gpu.compile_only(model, (999,), (999,), backend=backend)
+
+    same_code(run)
+    assert raycompile.stats().graphs_remote == 1
+
+
+@pytest.fixture
+def four_ranks():
+    """This process is the second of them, and nothing is communicated."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("four_ranks")
+def test_groups_of_one_size_share_a_job_and_each_gets_its_own_name(same_code, sent_graph_jobs):
+    groups = [torch.distributed.new_group(ranks) for ranks in ([0, 1], [1, 3], [0, 1, 2])]
+
+    def run(backend):
+        for group in groups:
+            torch.compiler.reset()
+            summed = lambda x, group=group: collectives.all_reduce(x.sin(), "sum", group) + 1  # noqa: E731
+            torch.compile(summed, backend=backend)(torch.ones(8))
+
+    same_code(run)
+    first, second, third = (job.key for job in sent_graph_jobs)
+    assert first == second != third
