@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import transformers as hf
 
 TUNED = "max-autotune-no-cudagraphs"
+
+
+class _Output(NamedTuple):
+    logits: torch.Tensor
+    loss: torch.Tensor | None = None
 
 
 def _tokens(model, batch, length):
@@ -80,8 +85,9 @@ def _llama_tensor_parallel():
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
     with torch.device("cpu"):
         mesh = DeviceMesh(model.device.type, list(range(4)))
-    plan = {f"*.{name}_proj": parallel.ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
-    plan |= {f"*.{name}_proj": parallel.RowwiseParallel() for name in ("o", "down")}
+    columns = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
+    plan = {f"{name}_proj": parallel.ColwiseParallel() for name in columns}
+    plan |= {f"{name}_proj": parallel.RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
     for layer in model.model.layers:
         parallel.parallelize_module(layer, mesh, plan, src_data_rank=None)
     return model, inputs
@@ -111,7 +117,7 @@ class _Classifier(torch.nn.Module):
 
     def forward(self, pixel_values, labels):
         logits = self.model(pixel_values)
-        return SimpleNamespace(logits=logits, loss=torch.nn.functional.cross_entropy(logits, labels))
+        return _Output(logits, torch.nn.functional.cross_entropy(logits, labels))
 
 
 def _timm(name, **how):
@@ -144,7 +150,7 @@ def _resnet_training():
 
 class _OneKernel(torch.nn.Module):
     def forward(self, x):
-        return SimpleNamespace(logits=x.sin() * 2)
+        return _Output(x.sin() * 2)
 
 
 def _one_kernel():

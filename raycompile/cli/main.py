@@ -50,7 +50,9 @@ def replay(file: Path) -> None:
     faulthandler.enable()
     click.echo(f"Building {job.name} in process {os.getpid()}", err=True)
     with tempfile.TemporaryDirectory(prefix="raycompile-replay-") as folder:
-        setup = Setup(job.toolchain.kind, places, with_torch=True, scratch=os.path.join(folder, "scratch"))
+        setup = Setup(
+            job.toolchain.kind, places, os.path.join(folder, "scratch"), with_torch=True, is_replay=True
+        )
         outcome, _ = start_handler(setup).do(job)
     if outcome.verdict is not Verdict.BUILT:
         raise click.ClickException(f"{job.name} did not build:\n{outcome.detail}")

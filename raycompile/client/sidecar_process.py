@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 
 from raycompile.client import logs
 from raycompile.jobs.protocol import AlarmSet, ClusterSpec, Hello, Lost, Notice, Request
-from raycompile.system.processes import Helper, start_thread, tail
+from raycompile.system.processes import Helper, module_starter, start_thread, tail
 
 _PACKAGE_FIELDS = ("pip", "uv", "conda", "py_executable", "image_uri")
 _EXIT_S = 7.0  # Time for the sidecar to exit. It may still be writing a graph to the store.
@@ -64,7 +64,8 @@ class SidecarProcess:
         self._hello = _hello(cluster, may_start)
         self._deliver = deliver
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        self._helper = Helper("raycompile.cluster.sidecar.main", os.environ, logs.new(), runs_user_code=False)
+        start = module_starter("raycompile.cluster.sidecar.main", os.environ, runs_user_code=False)
+        self._helper = Helper(start, logs.new())
         try:
             self._writer = start_thread("raycompile-writer", self._write)
             start_thread("raycompile-reader", self._read)

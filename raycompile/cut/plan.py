@@ -30,6 +30,8 @@ LEAST_EFFORT = 250
 _LEAST_SAVED_BY_A_RUN = 60
 _SMALLEST_PART = 100
 _MOST_PARTS = 12
+_MANY_CUTS = 7
+_SMALLEST_HEAD = 6
 
 # For ``on``, in steps.
 _SMALLEST_PART_IF_ALWAYS_CUT = 3
@@ -202,6 +204,10 @@ class _Planner:
                 # The layers that are left over cannot pay for a cut, so they stay with the steps after them.
                 yield layers[0].start
                 yield from (layer.end for layer in layers[count - 1 :: count])
+                # Among many cuts, one more costs nothing. The head is then compiled beside the last layer.
+                is_among_many = len(layers) >= _MANY_CUTS * count
+                if is_among_many and self._effort(layer_cuts[-1], len(self._flow.steps)) >= _SMALLEST_HEAD:
+                    yield layer_cuts[-1]
 
     def _layers_per_piece(self, layer: Segment) -> int:
         """A power of two, which does not depend on the model's depth."""

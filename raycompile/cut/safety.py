@@ -41,7 +41,7 @@ _PURE_MODULES = {"_operator", "operator", "math", "builtins"}
 _PURE_FUNCTIONS = {
     *("Size", "sym_int", "sym_float", "sym_max", "sym_min", "sym_not", "sym_ite", "sym_sum", "numel"),
     *("_assert", "_assert_async", "_check", "_check_is_size", "_log_api_usage_once", "FunctionCtx"),
-    *("lazy_load_decompositions", "_backend_from_string"),
+    *("lazy_load_decompositions", "_backend_from_string", "get_device_capability"),
 }
 _STATEFUL_NAMESPACES = {"streams", "profiler", "mempool"}
 

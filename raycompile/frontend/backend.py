@@ -13,7 +13,7 @@ from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
 from raycompile.frontend import features
 from raycompile.frontend.options import split_options
-from raycompile.frontend.warmup.frame_key import describe, frame_key
+from raycompile.frontend.warmup.frame_key import describe, frame_key, model_in
 from raycompile.frontend.warmup.requests import Warmup, tracing
 from raycompile.report import activity
 from raycompile.report.counters import counters
@@ -169,6 +169,7 @@ def _warm(stock: StockWrapper, settings: Settings, frame: Mapping[str, Any]) -> 
     with torch._inductor.config.patch(stock.config):
         key = repr((settings.namespace_or_user, stock.config, frame_key(frame["code"], frame["locals"])))
         warmup = Warmup(Compilation(settings), key, stock.config)  # The sidecar starts meanwhile.
+        warmup.start_template(model_in(frame["locals"]))
         if not features.install().has_core:
             return None
         from raycompile.frontend.warmup import workers

@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from raycompile.compilation.compilation import Compilation
 from raycompile.graph.caching import keys
 from raycompile.graph.request import Request, trains
-from raycompile.jobs.protocol import SPARE_FROM_CORES
 from raycompile.system import machine
 from raycompile.torch_api.traits import (
     accelerators,
@@ -109,7 +108,7 @@ def check_process(compilation: Compilation) -> None:
 def _has_spare_cores(compilation: Compilation) -> bool:
     if (status := compilation.builds.client.status) is not None:
         return status.has_spare_cores
-    return machine.cores_per_rank() * machine.ranks_here() >= SPARE_FROM_CORES
+    return machine.has_spare_cores()
 
 
 def check_request(compilation: Compilation, request: Request) -> None:

@@ -12,9 +12,6 @@ from raycompile.jobs.toolchain import Toolchain
 WARM_WORKERS = 8
 """How many keep up with one process's codegen. More start when jobs queue, and each holds about 100 MB."""
 
-SPARE_FROM_CORES = 4
-"""A host with fewer is busy enough with the user's process and its kernels."""
-
 
 class Priority(enum.IntEnum):
     """The order in which jobs are built, lowest first."""

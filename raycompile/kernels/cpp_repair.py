@@ -2,8 +2,6 @@
 
 import contextlib
 import contextvars
-import os
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +16,7 @@ from raycompile.jobs import archive
 from raycompile.jobs.protocol import Priority
 from raycompile.kernels import cpp_jobs
 from raycompile.report.counters import counters
+from raycompile.system import elf
 from raycompile.torch_api.hook import Hook
 
 _REPAIR_WAIT_S = 600.0  # As long as Inductor waits for its own locks.
@@ -88,12 +87,9 @@ def _repair(compilation: Compilation, library: Library, load: Callable[[], Any])
 
 
 def _if_whole(path: str) -> str:
-    """Loading a library that was cut short ends the process. Its table of sections comes last."""
+    """Loading a library that was cut short ends the process."""
     with open(path, "rb") as file:
-        start, size = file.read(64), os.fstat(file.fileno()).st_size
-    if start[:6] == b"\x7fELF\x02\x01" and len(start) == 64:
-        offset, entry_size, entries = struct.unpack_from("<Q10xHH", start, 40)
-        if size < offset + entry_size * entries:
+        if elf.is_cut_short(file):
             raise OSError(f"{path} is cut short")
     return path
 

@@ -84,7 +84,7 @@ def _merged_entry(node: AutogradNode, code: StraightCode, like: AutogradEntry) -
         (it.maker.metadata, it.tangent_number) for it in node.outputs if it.maker and it.takes_tangent
     ]
     tangents += [(it.call.metadata, it.number - it.call.metadata.num_intermediate_bases) for it in node.bases]
-    gpu = code.generator_device
+    gpu, saved_inputs = code.generator_device, code.saved_graph_inputs
     fields = {
         "input_info": input_info,
         "output_info": [_output_info(node, value) for value in node.outputs],
@@ -98,9 +98,7 @@ def _merged_entry(node: AutogradNode, code: StraightCode, like: AutogradEntry) -
         "num_symints_saved_for_bw": len(saved.sizes),
         "num_tensors_saved_with_no_vc_check": len(saved.unchecked),
         "num_opaque_objects_saved_for_bw": len(saved.objects),
-        "saved_tensor_is_graph_input": [
-            it in code.saved_graph_inputs for it in (*saved.checked, *saved.unchecked)
-        ],
+        "saved_tensor_is_graph_input": [it in saved_inputs for it in (*saved.checked, *saved.unchecked)],
         "static_input_indices": [],
         "bw_donated_idxs": [],  # The linked code copies them itself, if the graph is retained.
         "num_graphsafe_rng_states": len(code.generators),

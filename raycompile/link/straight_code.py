@@ -93,7 +93,7 @@ class StraightCode:
 
     @property
     def saved_graph_inputs(self) -> set[str]:
-        return {name for value, name in self._saved_inputs.items() if value in self._node.inputs}
+        return {self._saved_inputs[it] for it in self._node.inputs if it in self._saved_inputs}
 
     def _forward(self) -> Iterable[str]:
         node, names = self._node, self._names

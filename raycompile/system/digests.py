@@ -8,11 +8,10 @@ import contextlib
 import hashlib
 import os
 import stat
-import struct
 import tempfile
 from pathlib import Path
-from typing import BinaryIO
 
+from raycompile.system import elf
 from raycompile.system.processes import own_folder
 
 MAX_FILES = 100_000
@@ -21,10 +20,6 @@ MAX_FILES = 100_000
 _SMALL_FILES = 1000
 _SMALL_BYTES = 8 * 2**20
 
-_ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
-_PT_NOTE = 4
-_BUILD_ID = b"\x03\0\0\0GNU\0"  # The type and the owner of the note, which follow its length.
-
 
 class TooManyFilesError(Exception):
     """A folder has too many files to digest."""
@@ -32,28 +27,12 @@ class TooManyFilesError(Exception):
 
 def of_file(path: str) -> str:
     with open(path, "rb", buffering=0) as file:
-        start = file.read(64)
-        if build_id := _build_id(file, start):
+        if build_id := elf.build_id(file):
             return f"{build_id.hex()} {os.fstat(file.fileno()).st_size}"
-        digest = hashlib.sha256(start)
+        digest = hashlib.sha256()
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def _build_id(file: BinaryIO, start: bytes) -> bytes | None:
-    if len(start) < 64 or not start.startswith(_ELF_64_LITTLE_ENDIAN):
-        return None
-    table_offset, entry_size, entries = struct.unpack_from("<Q14xHH", start, 32)
-    table = os.pread(file.fileno(), entry_size * entries, table_offset)
-    with contextlib.suppress(struct.error):  # The file is cut short.
-        for index in range(entries):
-            kind, offset, size = struct.unpack_from("<I4xQ16xQ", table, index * entry_size)
-            notes = os.pread(file.fileno(), size, offset) if kind == _PT_NOTE else b""
-            before, found, after = notes.partition(_BUILD_ID)
-            if found:
-                return after[: int.from_bytes(before[-4:], "little")]
-    return None
 
 
 def of_folder(root: str, suffixes: tuple[str, ...] = ("",)) -> str:

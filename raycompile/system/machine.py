@@ -7,6 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+SPARE_FROM_CORES = 4
+"""A host with fewer is busy enough with the user's process and its kernels."""
+
 CGROUP = Path("/sys/fs/cgroup")
 PROC = Path("/proc")
 
@@ -95,3 +98,7 @@ def _cgroups(controller: str) -> list[Path]:
             if controller in controllers.split(","):
                 own = Path(path.lstrip("/"))
     return [CGROUP / controller / group for group in (own, *own.parents)]
+
+
+def has_spare_cores() -> bool:
+    return cores_per_rank() * ranks_here() >= SPARE_FROM_CORES

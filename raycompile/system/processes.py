@@ -20,7 +20,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 _T = TypeVar("_T")
 
@@ -186,16 +186,27 @@ class HelperConnection(Connection):
         self._socket.close()
 
 
-class Helper:
-    """A process running ``module.main``, a connection to it, and what it printed."""
+class Process(Protocol):
+    """One in a session of its own."""
 
-    def __init__(
-        self,
-        module: str,
-        env: Mapping[str, str],
-        output: IO[bytes] | None = None,
-        runs_user_code: bool = True,
-    ) -> None:
+    pid: int
+    returncode: Any
+
+    def wait(self, timeout: float) -> int: ...
+
+
+Start = Callable[[IO[bytes], int], Process]
+"""Starts a process that prints to the file, and talks on the socket with that descriptor."""
+
+
+def module_starter(module: str, env: Mapping[str, str], runs_user_code: bool = True) -> Start:
+    return lambda output, fd: start_module(module, fd, env, output, runs_user_code)
+
+
+class Helper:
+    """A process, a connection to it, and what it printed."""
+
+    def __init__(self, start: Start, output: IO[bytes] | None = None) -> None:
         with contextlib.ExitStack() as on_failure:
             self.output = output or tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
             on_failure.callback(self.output.close)
@@ -207,7 +218,7 @@ class Helper:
                 ours.setblocking(True)
                 theirs.setblocking(True)
                 self.connection = on_failure.enter_context(HelperConnection(ours))
-                self.process = start_module(module, theirs.fileno(), env, self.output, runs_user_code)
+                self.process = start(self.output, theirs.fileno())
             on_failure.pop_all()
         _lifelines.add(self.connection)
 

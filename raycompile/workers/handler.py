@@ -18,6 +18,8 @@ from raycompile.jobs.job import Job, Outcome, RejectedError, Verdict
 from raycompile.jobs.places import Places
 from raycompile.jobs.toolchain import Toolchain, ToolchainKind
 
+START_TIMEOUT_S = 300.0
+
 # By name, so that a worker imports Triton or torch only if its kind of job needs them.
 _HANDLERS: dict[ToolchainKind, str] = {
     "cpp": "raycompile.workers.cpp_build:CppHandler",
@@ -34,11 +36,14 @@ class Setup:
     kind: ToolchainKind
     places: Places
 
-    with_torch: bool
-    """For a last try or a replay. A Triton kernel gets the real torch, not stubs, and a graph no fork."""
-
     scratch: str
     """A folder for the worker to create. Its owner removes it."""
+
+    with_torch: bool = False
+    """For a last try: a Triton kernel gets the real torch, and not stubs."""
+
+    is_replay: bool = False
+    """The job is a saved one, which the user is watching."""
 
 
 def build_environment(toolchain: Toolchain, places: Places) -> dict[str, str]:
@@ -59,13 +64,16 @@ class Handler(abc.ABC):
         self.lasting_temp = Path(tempfile.gettempdir())
         """The machine's own temp folder, for files that outlive this worker."""
 
-        os.mkdir(setup.scratch, 0o700)
-        # Compilers leave temporary files when they are killed.
-        os.environ["TMPDIR"] = tempfile.tempdir = setup.scratch
+        self.work_in(setup.scratch)
         # Another Triton or torch than this process's own is on the path only where it is the asker's.
         for package in (setup.places.triton, setup.places.torch):
             if package not in (Places.here().triton, Places.here().torch):
                 sys.path.insert(0, os.path.dirname(package))
+
+    def work_in(self, scratch: str) -> None:
+        os.mkdir(scratch, 0o700)
+        # Compilers leave temporary files when they are killed.
+        os.environ["TMPDIR"] = tempfile.tempdir = scratch
 
     @abc.abstractmethod
     def do(self, job: Job) -> tuple[Outcome, bytes]:

@@ -9,14 +9,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from raycompile.system.processes import lower_priority
-from raycompile.workers.handler import start_handler
+from raycompile.workers.handler import Handler, start_handler
 
 
 def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def main(fd: int) -> None:
+def main(fd: int, handler: Handler | None = None) -> None:
+    """A fork of the node's template has its ``handler`` already."""
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # The owner tells a crash by the end of the connection, so a compiler must not hold it open.
@@ -24,7 +25,11 @@ def main(fd: int) -> None:
     owner = Connection(fd)
     os.register_at_fork(after_in_child=owner.close)
     with contextlib.suppress(EOFError):
-        handler = start_handler(setup := owner.recv())
+        setup = owner.recv()
+        if handler is None:
+            handler = start_handler(setup)
+        else:
+            handler.work_in(setup.scratch)
         if setup.kind != "tuning":
             lower_priority()  # A driver or a timer on the same cores is the critical path.
         handler.report = owner.send

@@ -13,14 +13,12 @@ from collections.abc import Callable
 
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.toolchain import MismatchError, Toolchain
-from raycompile.system.processes import Guard, Helper, describe_exit, start_thread, tail
-from raycompile.workers.handler import Setup, build_environment
-
-_START_TIMEOUT_S = 300.0
+from raycompile.system.processes import Guard, Helper, describe_exit, module_starter, start_thread, tail
+from raycompile.workers.handler import START_TIMEOUT_S, Setup, build_environment
+from raycompile.workers.template import Template
 
 # LLVM's heap only grows, so a child is replaced once it has grown this much since its first job.
 _MAX_GROWTH_BYTES = 32 * 2**20
-_MAX_GROWTH_BYTES_FOR_GRAPHS = 512 * 2**20  # Only results pass through it, and its start takes seconds.
 
 OnPart = Callable[[bytes], None]
 
@@ -36,10 +34,12 @@ class BuilderError(Exception):
 class _Child:
     """One worker process, and the guard that cleans up after it."""
 
-    def __init__(self, toolchain: Toolchain, with_torch: bool) -> None:
-        places = toolchain.locate()
-        env = build_environment(toolchain, places)
-        self._helper = Helper("raycompile.workers.main", env)
+    def __init__(self, toolchain: Toolchain, with_torch: bool, template: Template | None) -> None:
+        if template is None:
+            env = build_environment(toolchain, places := toolchain.locate())
+            self._helper = Helper(module_starter("raycompile.workers.main", env))
+        else:
+            self._helper, places = Helper(template.start_worker), template.places
         # Named here and made by the child, so that it never exists without a guard.
         scratch = os.path.join(tempfile.gettempdir(), f"raycompile-build-{os.urandom(6).hex()}")
         try:
@@ -47,7 +47,7 @@ class _Child:
         except OSError:
             self._helper.close()
             raise
-        self.setup = Setup(toolchain.kind, places, with_torch, scratch)
+        self.setup = Setup(toolchain.kind, places, scratch, with_torch)
         self.is_ready = False
         self.first_size: int | None = None
 
@@ -87,7 +87,7 @@ def build_aside(job: Job) -> None:
 
     def build() -> None:
         with contextlib.closing(Builder(job.toolchain)) as builder:
-            builder.build(job, _START_TIMEOUT_S)
+            builder.build(job, START_TIMEOUT_S)
 
     with contextlib.suppress(OSError):  # The first build that needs the header then makes it.
         start_thread("raycompile-header", build)
@@ -99,21 +99,26 @@ class Builder:
     A child per toolchain makes settings exact: Triton reads some once, at import, and caches others.
     """
 
-    def __init__(self, toolchain: Toolchain, with_torch: bool = False) -> None:
+    def __init__(self, toolchain: Toolchain, with_torch: bool = False, node: str = "") -> None:
+        """For graphs, the builders of one ``node`` share a template."""
         self.toolchain = toolchain
         self.with_torch = with_torch
+        self._node = node
+        self._template: Template | None = None
         self._child: _Child | None = None
         self._host = socket.gethostname()
 
-    def prepare(self) -> Outcome | None:
-        """Have a child ready. Returns why not, if there is none."""
+    def prepare(self, has_job: bool = False) -> Outcome | None:
+        """Have a child ready, or the template that it is forked from. Returns why not, if there is none."""
         try:
             if self._child is not None and self._child.has_exited():
-                self.close()
+                self._end_child()
+            if (template := self._ready_template()) and not has_job:
+                return None
             if self._child is None:
-                self._child = _Child(self.toolchain, self.with_torch)
+                self._child = _Child(self.toolchain, self.with_torch, template)
             if not self._child.is_ready:
-                self._child.call(self._child.setup, _START_TIMEOUT_S)
+                self._child.call(self._child.setup, START_TIMEOUT_S)
                 self._child.is_ready = True
         except MismatchError as error:
             return Outcome(Verdict.UNFIT, self._host, detail=str(error))
@@ -124,7 +129,7 @@ class Builder:
 
     def build(self, job: Job, timeout_s: float, on_part: OnPart | None = None) -> tuple[Outcome, bytes]:
         """The outcome, and the archive of the job's files."""
-        if problem := self.prepare():
+        if problem := self.prepare(has_job=True):
             return problem, b""
         child = self._child
         assert child is not None
@@ -132,14 +137,16 @@ class Builder:
         try:
             answer = child.call(job, timeout_s, on_part)
         except BuilderError as error:
-            self.close()
+            self._end_child()
             return Outcome(error.verdict, self._host, time.monotonic() - start, str(error)), b""
         assert isinstance(answer, tuple)
         outcome, archive, size = answer
         if child.first_size is None:
             child.first_size = size
-        if size - child.first_size > (_MAX_GROWTH_BYTES_FOR_GRAPHS if job.is_graph else _MAX_GROWTH_BYTES):
-            self.close()
+        if job.is_graph:
+            child.abort()  # The result does not wait for its end.
+        elif size - child.first_size > _MAX_GROWTH_BYTES:
+            self._end_child()
         return outcome, archive
 
     def abort(self) -> None:
@@ -148,6 +155,20 @@ class Builder:
             child.abort()
 
     def close(self) -> None:
+        self._end_child()
+        template, self._template = self._template, None
+        if template is not None:
+            template.close()
+
+    def _end_child(self) -> None:
         child, self._child = self._child, None
         if child is not None:
             child.close()
+
+    def _ready_template(self) -> Template | None:
+        if self._template is not None and self._template.has_exited():
+            self.close()
+        if self._template is None and self.toolchain.kind == "graph":
+            self._template = Template(self.toolchain, self._node)
+            self._template.wait_until_ready()
+        return self._template

@@ -234,7 +234,7 @@ def test_a_ctrl_c_that_the_program_survives_leaves_the_compile_going(held, monke
     compiled(x)
     with pytest.raises(KeyboardInterrupt):
         raycompile.wait()
-    assert raycompile.wait(50)
+    assert raycompile.wait()
     assert_close(compiled(x), kernels.pointwise(x))
     assert (eager_calls(), raycompile.stats().fallback_reasons) == (1, {})
 

@@ -1,15 +1,13 @@
 """The waits of a sidecar and of the coordinator end."""
 
 import asyncio
+import os
 import socket
 import subprocess
 
-import pytest
-
 from raycompile.cluster.coordinator import tuning_service
-from raycompile.cluster.sidecar import private_instance
-from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.jobs.questions import Claim
+from raycompile.system import rendezvous
 from raycompile.system.clock import AwakeClock
 
 
@@ -89,11 +87,11 @@ def test_a_claim_stops_waiting_for_an_owner_that_never_decides(monkeypatch):
     asyncio.run(claim_twice())
 
 
-def test_a_private_instances_name_that_lets_nobody_in_is_given_up(monkeypatch):
-    monkeypatch.setattr(private_instance, "_CONNECT_S", 0.1)
-    lease = object.__new__(private_instance.Lease)
-    lease._name, lease._may_start = f"\0raycompile-test-{id(lease)}", False
+def test_a_shared_helpers_name_that_lets_nobody_in_is_given_up(monkeypatch):
+    monkeypatch.setattr(rendezvous, "_CONNECT_S", 0.1)
+    started = []
+    place = rendezvous.Rendezvous(id(started), lambda fd: started.append(socket.socket(fileno=os.dup(fd))))
     with socket.socket(socket.AF_UNIX) as holder:
-        holder.bind(lease._name)
-        with pytest.raises(NoClusterError, match="no private instance is running"):
-            lease._connect()
+        holder.bind(place._name)
+        with place.connect(), started[0] as listener:
+            assert listener.getsockname() != holder.getsockname()

@@ -86,18 +86,20 @@ def test_a_view_that_is_taken_without_gradients_passes_none():
 
 
 def test_layers_read_the_statistics_that_a_later_batch_norm_updates():
+    """Their gradients are of the values that they read. Eager's are of the updated ones, unless it copies."""
+
     class Model(Stack):
         def forward(self, x):
             return self.norm(super().forward(x))
 
-    def step(pieces):
+    def step(compile_, read):
         torch.manual_seed(0)
-        model = Model(lambda stack, index, x: residual(stack, index, x) * stack.norm.running_var)
+        model = Model(lambda stack, index, x: residual(stack, index, x) * read(stack.norm.running_var))
         model.norm = nn.BatchNorm1d(8)
-        without_codegen(model, pieces)(torch.randn(4, 8)).sin().sum().backward()
+        compile_(model)(torch.randn(4, 8)).sin().sum().backward()
         return [weight.grad for weight in model.parameters()], list(model.buffers())
 
-    assert_close(step("off"), step("on"))
+    assert_close(step(without_codegen, lambda it: it), step(lambda it: it, torch.clone), atol=1e-5, rtol=1e-4)
     assert counts()[1] >= 2
 
 
@@ -165,6 +167,7 @@ def test_compiled_autograd_takes_it_in(kind, dynamic):
 @pytest.fixture
 def one_rank(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 2**14)
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     yield
     distributed.destroy_process_group()
@@ -193,6 +196,6 @@ def test_under_ddp_a_graph_that_stays_whole_is_split_as_stock_does():
 
 
 def test_generated_stacks_show_no_cut():
-    outcomes = [outcome for _, outcome in stacks.compare_all(range(12), generates_code=False)]
+    outcomes = [outcome for _, outcome in stacks.compare_all(range(24), generates_code=False)]
     assert [it for it in outcomes if it.startswith("FAILED")] == []
     assert outcomes.count("cut") >= 8

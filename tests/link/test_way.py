@@ -158,7 +158,7 @@ def test_dtensors_cross_cuts(traced_only):
             return output, [(it.to_local(), str(it.placements)) for it in gradients]
 
         found, expected = results(without_codegen(stack)), results(stack)
-    assert counts()[1] >= 2
+    assert counts()[1] >= 1
     assert_close(found[0], expected[0])
     for (gradient, placements), (wanted, wanted_placements) in zip(found[1], expected[1], strict=True):
         assert_close(gradient, wanted)

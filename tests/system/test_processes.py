@@ -47,9 +47,9 @@ def test_a_helper_that_runs_user_code_imports_it_as_the_user_does(tmp_path, monk
 def test_a_dead_helper_raises_no_sigpipe():
     script = """
 import os, signal, sys
-from raycompile.system.processes import Helper
+from raycompile.system.processes import Helper, module_starter
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-helper = Helper("raycompile.workers.main", os.environ)
+helper = Helper(module_starter("raycompile.workers.main", os.environ))
 helper.process.kill()
 helper.process.wait()
 for send in (helper.connection.send, helper.connection.send_bytes):

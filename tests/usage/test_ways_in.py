@@ -81,7 +81,7 @@ def test_it_finds_the_stores_graph_and_sends_a_new_one_in_pieces(run, way):
     stored, new = run(way, 0, 1 + list(WAYS).index(way))
     assert_from_the_store(stored)
     for stats in (stored, new):
-        assert (stats["pieces_compiled"], stats["pieces_reused"], stats["whole_reasons"]) == (3, 3, {})
+        assert (stats["pieces_compiled"], stats["pieces_reused"], stats["whole_reasons"]) == (3, 2, {})
         assert stats["fallback_reasons"].keys() <= TAKEN_BACK
     assert new["graphs_remote"] >= 1
 

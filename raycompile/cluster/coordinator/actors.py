@@ -13,6 +13,7 @@ from raycompile.jobs import archive
 from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome, Verdict
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.workers.process import Builder, build_aside
+from raycompile.workers.template import NODE_VARIABLE
 
 # A graph can mix Triton and C++, and two jobs with different settings can share a cluster.
 _BUILDERS_KEPT = 2
@@ -72,7 +73,8 @@ class CompileActor:
         """Answered on a second thread, even during a build."""
 
     def _builder(self, toolchain: Toolchain) -> Builder:
-        builder = self._builders.pop(toolchain, None) or Builder(toolchain)
+        node = os.environ.get(NODE_VARIABLE) or ray.get_runtime_context().get_node_id()
+        builder = self._builders.pop(toolchain, None) or Builder(toolchain, node=node)
         if len(self._builders) == _BUILDERS_KEPT:
             self._builders.pop(next(iter(self._builders))).close()
         self._builders[toolchain] = builder

@@ -19,8 +19,8 @@ from raycompile.cluster.coordinator.tasks import spawn
 from raycompile.cluster.scheduling import placement
 from raycompile.cluster.scheduling.queue import Assignment, Need, Pool, Queue
 from raycompile.jobs.job import Job, Outcome, Verdict
-from raycompile.jobs.protocol import SPARE_FROM_CORES
 from raycompile.system.clock import AwakeClock
+from raycompile.system.machine import SPARE_FROM_CORES
 
 IDLE_S = 10.0
 GRAPH_IDLE_S = 60.0  # A new one takes seconds to import torch.
@@ -38,18 +38,18 @@ _RETRY_START_S = 3.0
 # Actors asked for beyond the cluster's CPUs stay pending, which is what makes the autoscaler add nodes.
 _MAX_PENDING = 16
 
-BUILDER = "raycompile_builder"
+NODE_MARK = "raycompile_builder"
 """If any node has this resource, only such nodes build."""
 
 _RemoteActor = ray.remote(CompileActor)
 
 
-def _has_builders(nodes: list[NodeInfo]) -> bool:
-    return any(node["Alive"] and node["Resources"].get(BUILDER) for node in nodes)
+def _has_marked_nodes(nodes: list[NodeInfo]) -> bool:
+    return any(node["Alive"] and node["Resources"].get(NODE_MARK) for node in nodes)
 
 
 def building_nodes(nodes: list[NodeInfo]) -> list[NodeInfo]:
-    needs = BUILDER if _has_builders(nodes) else "CPU"
+    needs = NODE_MARK if _has_marked_nodes(nodes) else "CPU"
     return [
         it
         for it in nodes
@@ -74,8 +74,8 @@ class _Worker:
     placed_on: str | None = None
     """For a graph actor: the node that it was asked for on."""
 
-    is_for_builders: bool = False
-    """Whether it was asked for on a node with ``BUILDER``."""
+    is_for_marked_nodes: bool = False
+    """Whether it was asked for on a node with ``NODE_MARK``."""
 
     pinged_at: float | None = None
 
@@ -93,7 +93,7 @@ class Fleet:
         self._workers: dict[int, _Worker] = {}
         self._ids = itertools.count()
         self._running_graphs = 0
-        self._has_builders = False
+        self._has_marked_nodes = False
         self._yielded_at = -math.inf
         self._withdrawn_at: list[float] = []
         self._cpus: dict[str, int] = {}
@@ -106,7 +106,7 @@ class Fleet:
 
     def set_nodes(self, nodes: list[NodeInfo]) -> None:
         self._hosts = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
-        self._has_builders = _has_builders(nodes)
+        self._has_marked_nodes = _has_marked_nodes(nodes)
         self._cpus = {node["NodeID"]: int(node["Resources"]["CPU"]) for node in building_nodes(nodes)}
         self._memory = {node["NodeID"]: node["Resources"].get("memory", 0) for node in nodes}
 
@@ -224,7 +224,7 @@ class Fleet:
         now = self._clock.now()
         ping_after_s = max(_PING_AFTER_S, len(self._workers) / _MOST_PINGS_A_SECOND)
         for worker in list(self._workers.values()):
-            if worker.is_for_builders != self._has_builders and not self._queue.is_busy(worker.id):
+            if worker.is_for_marked_nodes != self._has_marked_nodes and not self._queue.is_busy(worker.id):
                 self._remove(worker, "other nodes are to build")
                 continue
             if worker.node is None:
@@ -265,11 +265,11 @@ class Fleet:
             max_concurrency=3 if is_for_graphs else 2,
             runtime_env=json.loads(need.runtime_env),
             memory=need.pool.memory or None,
-            resources={BUILDER: 0.001} if self._has_builders else None,
+            resources={NODE_MARK: 0.001} if self._has_marked_nodes else None,
             label_selector={"ray.io/node-id": where} if where else None,
         ).remote(name)
         self._workers[number] = worker = _Worker(number, name, actor, need.pool, excluded_nodes, now, now)
-        worker.is_for_builders = self._has_builders
+        worker.is_for_marked_nodes = self._has_marked_nodes
         worker.placed_on = where if is_for_graphs else None
         spawn(self._prepare(worker, need))
         return worker

@@ -25,7 +25,7 @@ from raycompile.cluster.sidecar.connect import Connection
 from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.cluster.sidecar.store_access import StoreAccess
 from raycompile.jobs import archive
-from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.protocol import (
     AlarmSet,
     Call,
@@ -45,8 +45,10 @@ from raycompile.jobs.protocol import (
 )
 from raycompile.jobs.questions import Fetch, Measure, Prefetch, Put, StoreInfo
 from raycompile.jobs.store_spec import Name, StoreSpec
+from raycompile.jobs.toolchain import MismatchError, Toolchain
 from raycompile.jobs.trial import Trial
 from raycompile.workers.process import build_aside
+from raycompile.workers.template import PRIVATE_NODE, Template
 
 _T = TypeVar("_T")
 
@@ -56,6 +58,7 @@ _T = TypeVar("_T")
 _FETCH_S = 15.0, 100.0
 
 _SEND_S = 120.0
+_HOLD_TEMPLATE_S = 30.0
 _GOODBYE_S = 1.0
 _LAST_WRITES_S = 5.0
 _LEAVING_S = _GOODBYE_S + _LAST_WRITES_S
@@ -83,7 +86,7 @@ class Sidecar:
         self._installers = ThreadPoolExecutor(4)
         self._cluster: Connection | None = None
         self._is_needed = threading.Event()
-        self._headers: set[str] = set()
+        self._prepared: set[object] = set()
 
     def run(self) -> None:
         self._or_give_up(self._run)
@@ -147,10 +150,8 @@ class Sidecar:
                 for request in self._client.recv():
                     if isinstance(request, Submit):
                         self._submits[request.ticket] = request
-                    elif isinstance(request, StartWorkers) and request.header is not None:
-                        self._store.is_head.add_done_callback(
-                            partial(self._precompile_if_here, request.header)
-                        )
+                    elif isinstance(request, StartWorkers):
+                        self._store.is_head.add_done_callback(partial(self._prepare_if_here, request))
                     elif isinstance(request, Cancel):
                         self._submits.pop(request.ticket, None)
                     elif isinstance(request, Call) and isinstance(request.question, Measure):
@@ -160,11 +161,16 @@ class Sidecar:
                     self._inbox.put(request)
         self._shut_down()
 
-    def _precompile_if_here(self, header: Job, is_private: Future[bool]) -> None:
-        """A private instance's only node is this machine, so the header need not wait for Ray to start."""
-        if is_private.result() and header.key not in self._headers:
-            self._headers.add(header.key)
-            build_aside(header)
+    def _prepare_if_here(self, request: StartWorkers, is_private: Future[bool]) -> None:
+        """A private instance's only node is this machine, so its slow set-up need not wait for Ray."""
+        subject = request.header.key if request.header else request.toolchain
+        if not is_private.result() or subject in self._prepared:
+            return
+        self._prepared.add(subject)
+        if request.header is not None:
+            build_aside(request.header)
+        elif request.toolchain.kind == "graph":
+            threading.Thread(target=_hold_template, args=[request.toolchain], daemon=True).start()
 
     def _serve(self, call: Call) -> bool:
         """Answer the call if it is a question for the store. Returns whether it was."""
@@ -293,6 +299,12 @@ class Sidecar:
                 outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=detail)
         self._submits.pop(finished.ticket, None)
         self._notify([replace(finished, outcome=outcome, archive=None)])
+
+
+def _hold_template(toolchain: Toolchain) -> None:
+    """Until the graph actors have taken over."""
+    with contextlib.suppress(OSError, MismatchError), contextlib.closing(Template(toolchain, PRIVATE_NODE)):
+        time.sleep(_HOLD_TEMPLATE_S)
 
 
 def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:

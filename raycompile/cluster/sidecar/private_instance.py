@@ -1,13 +1,10 @@
 """The private Ray instance, shared by one user's processes in one job or container.
 
-The first sidecar to bind an abstract Unix socket starts a supervisor, which starts Ray. Every sidecar stays
-connected to that socket, and the supervisor ends Ray soon after the last one goes. An abstract socket has no
-file to clean up or to lock, and belongs to one network namespace, as loopback does.
+The first sidecar starts a supervisor, which starts Ray. Every sidecar stays connected to the supervisor,
+which ends Ray soon after the last one goes.
 """
 
 import contextlib
-import errno
-import hashlib
 import json
 import os
 import re
@@ -16,7 +13,6 @@ import selectors
 import shutil
 import signal
 import socket
-import struct
 import sys
 import tempfile
 import time
@@ -26,6 +22,8 @@ from typing import TYPE_CHECKING
 
 from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.system.processes import PACKAGE, Guard, lower_priority, start_module
+from raycompile.system.rendezvous import Rendezvous, is_same_user
+from raycompile.workers import template
 
 if TYPE_CHECKING:
     from ray.cluster_utils import Cluster
@@ -34,7 +32,6 @@ LINGER_S = 3.0
 _OBJECT_STORE_BYTES = 256 * 2**20
 
 _START_S = 120.0
-_CONNECT_S = 10.0
 
 # Ray puts sockets some 75 bytes below its temp folder, and a socket's path may have 107. It also passes the
 # folder through command lines that it splits at spaces.
@@ -71,10 +68,8 @@ class Lease:
 
     def __init__(self, release: str, may_start: bool) -> None:
         self._may_start = may_start
-        namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid")]
-        sharers = (os.getuid(), os.environ.get("SLURM_JOB_ID"), namespaces, sys.executable, release)
-        self._name = "\0raycompile-" + hashlib.sha256(repr(sharers).encode()).hexdigest()[:24]
-        self._socket = self._connect()
+        self._rendezvous = Rendezvous(release, self._start_supervisor)
+        self._socket = self._rendezvous.connect()
 
     def wait(self) -> tuple[str, str]:
         """The instance's address and token, once it is up."""
@@ -85,48 +80,14 @@ class Lease:
                     if "error" in answer:
                         raise NoClusterError(f"the private Ray instance did not start: {answer['error']}")
                     return answer["address"], answer["token"]
-            self._socket = self._connect()  # That supervisor was on its way out.
+            self._socket = self._rendezvous.connect()  # That supervisor was on its way out.
         raise NoClusterError("the private Ray instance ended as it started")
 
-    def _connect(self) -> socket.socket:
-        deadline = time.monotonic() + _CONNECT_S
-        while True:
-            if time.monotonic() > deadline:  # The socket's holder accepts no connections: use a new name.
-                self._name += secrets.token_hex(4)
-            with socket.socket(socket.AF_UNIX) as listener:
-                try:
-                    listener.bind(self._name)
-                except OSError as error:
-                    if error.errno != errno.EADDRINUSE:
-                        raise
-                else:
-                    if not self._may_start:
-                        raise NoClusterError(
-                            "no cluster was started on this machine, and no private instance is running"
-                        )
-                    listener.listen(socket.SOMAXCONN)
-                    output = sys.stderr.buffer
-                    start_module(__name__, listener.fileno(), os.environ, output, runs_user_code=False)
-            connection = socket.socket(socket.AF_UNIX)
-            connection.setblocking(False)
-            try:
-                connection.connect(self._name)
-            except (
-                ConnectionError,
-                BlockingIOError,
-            ):  # Not yet listening, just closed, or swamped.
-                time.sleep(0.05)
-            else:
-                connection.setblocking(True)
-                if _is_ours(connection):
-                    return connection
-                self._name += secrets.token_hex(4)  # Another user has taken the name.
-            connection.close()
-
-
-def _is_ours(connection: socket.socket) -> bool:
-    _pid, uid, _gid = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(uid == os.getuid())
+    def _start_supervisor(self, listener: int) -> None:
+        if not self._may_start:
+            raise NoClusterError("no cluster was started on this machine, and no private instance is running")
+        env = {**os.environ, template.NODE_VARIABLE: template.PRIVATE_NODE}
+        start_module(__name__, listener, env, sys.stderr.buffer, runs_user_code=False)
 
 
 def _make_folder() -> tuple[str, str]:
@@ -208,7 +169,7 @@ def main(fd: int) -> None:
             if key.fileobj is listener:
                 user, _address = listener.accept()
                 with contextlib.suppress(ConnectionError):
-                    if _is_ours(user):
+                    if is_same_user(user):
                         user.sendall(json.dumps(answer).encode() + b"\n")
                         events.register(user, selectors.EVENT_READ)
             else:

@@ -14,10 +14,15 @@ import torch
 _MOST_ITEMS = 32
 
 
+def model_in(arguments: Mapping[str, object]) -> torch.nn.Module | None:
+    """A model's frame is often that of some wrapper."""
+    owners = (arguments.get(name) for name in ("self", "fn"))
+    return next((it for it in owners if issubclass(type(it), torch.nn.Module)), None)
+
+
 def describe(code: CodeType, arguments: Mapping[str, object]) -> str:
-    """What to call the frame. A model's is often that of some wrapper."""
-    owners = (type(arguments.get(name)) for name in ("self", "fn"))
-    return next((owner.__name__ for owner in owners if issubclass(owner, torch.nn.Module)), code.co_name)
+    """What to call the frame."""
+    return code.co_name if (model := model_in(arguments)) is None else type(model).__name__
 
 
 def frame_key(code: CodeType, arguments: Mapping[str, object]) -> tuple[object, ...]:

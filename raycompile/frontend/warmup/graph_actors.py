@@ -9,7 +9,7 @@ from torch._inductor import config
 
 from raycompile.frontend.warmup.requests import Warmup, tracing
 from raycompile.graph import placement
-from raycompile.graph.remote import graph_jobs
+from raycompile.graph.remote import actors_toolchain
 from raycompile.torch_api.hook import Hook
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def _start(warmup: Warmup, count: int) -> None:
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         if warmup.compilation.settings.pieces == "on":
             count = _ACTORS_IF_ALWAYS_CUT
-        warmup.start_workers(graph_jobs.toolchain(gpu), count=count)
+        warmup.start_workers(actors_toolchain.describe(gpu), count=count)
 
 
 HOOKS = [Hook("torch._dynamo.output_graph:SubgraphTracer.create_node", ("self",), _create_node)]

@@ -1,17 +1,24 @@
 """Asks the cluster to get ready, unless the store suggests that nothing will have to be built."""
 
 import concurrent.futures
+import functools
+import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 
+import torch
+
 from raycompile.compilation.compilation import Compilation
+from raycompile.graph.remote import actors_toolchain
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import WARM_WORKERS, StartWorkers
 from raycompile.jobs.questions import Fetch, Put
 from raycompile.jobs.toolchain import Toolchain
+from raycompile.system import machine
 from raycompile.torch_api.traits import tunes_widely
 
 _MARK_WAIT_S = 2.0
+_LARGE_MODEL = 48  # In modules. One layer of a transformer has about a dozen.
 
 
 class Warmup:
@@ -42,6 +49,14 @@ class Warmup:
             client.warm(request)
         else:
             self.unless_marked(lambda: client.warm(request))
+
+    def start_template(self, model: torch.nn.Module | None) -> None:
+        """A large model on a GPU will have work for graph actors, which take as long to start as Dynamo."""
+        parts = () if model is None else itertools.islice(torch.nn.Module.named_modules(model), _LARGE_MODEL)
+        is_large = len(list(parts)) == _LARGE_MODEL and torch.cuda.is_initialized()
+        if is_large and machine.has_spare_cores() and not self.compilation.is_serial:
+            request = StartWorkers(actors_toolchain.describe(torch.cuda.current_device()), 2)
+            self.unless_marked(functools.partial(self.compilation.builds.client.warm, request))
 
     def _cluster_is_starting(self) -> bool:
         """A store on the head node answers at once, if its actor is there."""

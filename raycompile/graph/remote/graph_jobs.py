@@ -1,6 +1,5 @@
 """Makes the three jobs of a request, and turns their results into values for this process's GPU."""
 
-import os
 import pickle
 from dataclasses import replace
 from typing import Any, Literal
@@ -17,37 +16,16 @@ from raycompile.graph.caching import keys
 from raycompile.graph.caching.entries import Prepared
 from raycompile.graph.placement import CompileHereError
 from raycompile.graph.process_state import ProcessState
-from raycompile.graph.remote import gpu_index, snapshot, target
+from raycompile.graph.remote import actors_toolchain, gpu_index, snapshot, target
 from raycompile.graph.remote.external import groups
 from raycompile.graph.remote.external.externals import Externals
 from raycompile.graph.remote.probed import Probed
 from raycompile.graph.remote.results import PackedGraph
 from raycompile.graph.request import Request
-from raycompile.jobs import environment
 from raycompile.jobs.job import GraphBuild, Job
-from raycompile.jobs.places import Places
-from raycompile.jobs.toolchain import Toolchain
-from raycompile.kernels import cpp_jobs
 from raycompile.report.write_recording import recorder
 from raycompile.torch_api.traits import accelerators, uses_gpu
 from raycompile.torch_api.types import AutogradEntry
-
-# torch, and the fork that does a job.
-_ACTOR_BYTES = 2**30
-
-# torch's Python source is compared for each job. Hashing it takes too long to do before actors are asked for.
-_FACTS = ("torch", "torch build", "Python version")
-
-
-def toolchain(gpu: int | None) -> Toolchain:
-    """For the GPU with this index, or else for the CPU, which C++ asks behind Inductor's back."""
-    env = environment.travelling("graph", os.environ)
-    if gpu is None:
-        names, places = ("compiler", "CPU flags"), cpp_jobs.usual_places()
-    else:
-        names, places = ("triton", "C compiler"), Places.here()
-        env[environment.GPU_MODEL_VARIABLE] = target.model_of(gpu)
-    return replace(Toolchain.describe("graph", (*_FACTS, *names), env, places), memory=_ACTOR_BYTES)
 
 
 def with_paddings(first: Job, paddings: dict[str, bool]) -> Job:
@@ -71,7 +49,7 @@ class GraphJobs:
         gpu = target.Gpu.here(as_stand_in=self.digests.renumbering is not None) if is_for_gpu else None
         self._setting = snapshot.Setting(state, Probed.here(is_for_gpu), gpu)
         self._compilers_digest = keys.of_compiler(compilation, is_for_gpu)
-        self._toolchain = toolchain(self._index)
+        self._toolchain = actors_toolchain.describe(self._index)
         self._groups: list[str] = []
         # Guards come from the example's sizes, so another example may need other code.
         examples = [it.node.hint for it in prepared.sizes]

@@ -52,8 +52,8 @@ def test_what_differs_is_named(reasons, monkeypatch, tmp_path, command):
         assert reasons() == {"registered_code": 1}
 
     raycompile.configure(record=tmp_path)
-    machine = graph_keys._machine()
-    monkeypatch.setattr(graph_keys, "_machine", lambda: (machine[0], "another build", machine[2]))
+    machine = graph_keys.machine()
+    monkeypatch.setattr(graph_keys, "machine", lambda: (machine[0], "another build", machine[2]))
     assert reasons() == {"torch_build": 1}
     assert json.loads(command("report", tmp_path, "--json").stdout)["miss_reasons"] == {"torch_build": 1}
     assert "torch_build" in command("report", tmp_path).stdout
