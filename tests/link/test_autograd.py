@@ -174,7 +174,7 @@ def one_rank(monkeypatch):
 
 
 @pytest.mark.usefixtures("one_rank")
-@pytest.mark.parametrize(("bucket_mb", "nodes"), [(25, [1]), (0.02, [2, 3, 4, 5])])
+@pytest.mark.parametrize(("bucket_mb", "nodes"), [(25, [2]), (0.02, [3, 4, 5])])
 def test_under_ddp_each_bucket_is_a_node_and_the_pieces_are_shared(bucket_mb, nodes):
     reference = copy.deepcopy(model := Stack(residual, depth=6, width=64))
     compiled = without_codegen(

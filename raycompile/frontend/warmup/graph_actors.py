@@ -14,8 +14,8 @@ from raycompile.torch_api.hook import Hook
 
 log = logging.getLogger(__name__)
 
-# By the number of nodes so far. A graph in pieces has three or more distinct ones, and two jobs for each.
-_ACTORS_AT = {128: 2, 256: 6, 768: 8}
+# By the number of nodes so far. A graph in pieces has four or more distinct ones, and two jobs for each.
+_ACTORS_AT = {128: 4, 256: 8}
 _ACTORS_IF_ALWAYS_CUT = 8
 
 

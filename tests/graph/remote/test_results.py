@@ -193,7 +193,7 @@ def test_actors_are_asked_for_while_dynamo_traces(monkeypatch):
     monkeypatch.setattr("raycompile.frontend.pipeline.compile_graph", stop)
     with pytest.raises(Traced):
         ours(long)(torch.ones(2))
-    eventually(lambda: ("graph", 6) in asked)
+    eventually(lambda: ("graph", 8) in asked)
 
 
 @pytest.mark.slow
