@@ -35,6 +35,12 @@ _CUDA_GRAPH_GAP_S = 5e-6
 # A cut that falls within what would be one kernel has its values written, read and saved once more.
 _PASSES_WITHIN_A_KERNEL = 2.5
 
+# The gradients of a value with several readers are summed for a cut, and not within the next kernel.
+_PASSES_FOR_A_SUM = 2 / 3
+
+# In training, batch normalization reads its input twice and writes its result.
+_PASSES_FOR_BATCH_NORM = 3
+
 _ALLOWED_LOSS = 0.025
 
 # A symbolic size counts as each of these in turn, since ranks may first see different ones.
@@ -80,6 +86,8 @@ def _needed(flow: Flow, cut: int, stretch: Segment, uses_cuda_graphs: bool, symb
     device_s = sum(_seconds(step, device, symbolic_size) for step in heavy)
     if not device_s:
         return math.inf  # Inductor might fuse all of it across the cut.
+    norms = [value_of(step) for step in steps if name_of(step) == "batch_norm"]
+    device_s += flow.may_train * _PASSES_FOR_BATCH_NORM * bytes_of(norms, symbolic_size) / device.bytes_per_s
 
     # What all layers read is in memory anyway, but the gradients of a shared weight must be added up.
     shared = [node for node in stretch.inputs if flow.last_read.get(node, 0) >= stretch.end]
@@ -87,6 +95,9 @@ def _needed(flow: Flow, cut: int, stretch: Segment, uses_cuda_graphs: bool, symb
     lost = lost_bytes(flow, cut, bytes_of(list(map(value_of, crossing)), symbolic_size), symbolic_size)
     if flow.may_train and stretch.start == cut:
         lost += bytes_of([value_of(it) for it in shared if _is_trained(it)], symbolic_size)
+    if flow.may_train:
+        summed = (it for it in crossing if _is_trained(it) and len(it.users) > 1)
+        lost += _PASSES_FOR_A_SUM * bytes_of(list(map(value_of, summed)), symbolic_size)
     lost_s = lost / device.bytes_per_s + _CUDA_GRAPH_GAP_S * (uses_cuda_graphs and is_on_gpu)
     for_device = lost_s / (_ALLOWED_LOSS * device_s)
 
@@ -96,7 +107,7 @@ def _needed(flow: Flow, cut: int, stretch: Segment, uses_cuda_graphs: bool, symb
     for_memory = copied / (_ALLOWED_LOSS * saved)
 
     # A GPU that is behind the host hides the call. Otherwise it must be small beside the rest of the step.
-    calls = len(heavy) + sum(name_of(step) == "batch_norm" for step in steps)
+    calls = len(heavy) + len(norms)
     host_s = 0 if uses_cuda_graphs and is_on_gpu else len(steps) * _STEP_S + calls * _HEAVY_STEP_S
     call_s = _CUDA_GRAPH_CALL_S if uses_cuda_graphs and is_on_gpu else _CALL_S
     for_host = call_s / (_ALLOWED_LOSS * (max(host_s, device_s) if is_on_gpu else host_s + device_s))

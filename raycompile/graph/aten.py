@@ -29,6 +29,7 @@ Strides = tuple[str, ...]
 """As Inductor prints them, so that symbolic ones can travel too."""
 
 _OUTPUT_STRIDES = "raycompile_output_strides"
+_CHANNELS_LAST = "raycompile_channels_last"
 
 
 class Corrections(NamedTuple):
@@ -91,6 +92,10 @@ class AtenGraph:
     def fixed_strides(self) -> dict[int, tuple[Any, ...]]:
         """By position: the strides that an output must have, in place of those that its operator gives."""
         return self.module.graph.output_node().meta.setdefault(_OUTPUT_STRIDES, {})  # type: ignore[no-any-return]
+
+    def choose_layout(self, prefers_channels_last: bool) -> None:
+        """Inductor would otherwise decide that from this graph's own convolutions."""
+        self.module.graph.output_node().meta[_CHANNELS_LAST] = prefers_channels_last
 
     def restride_input(self, position: int, strides: Sequence[object]) -> None:
         """Inductor works out all other strides again from those of the inputs."""
@@ -158,10 +163,7 @@ def foresee_saved_strides(
     Only lowering decides them. They are mostly the traced ones, or channels-last around convolutions.
     """
     images: Container[Node] = ()
-    prefers_channels_last = forward.options["layout_opt"]
-    if prefers_channels_last is None:
-        prefers_channels_last = GraphLowering.decide_layout_opt(forward.module, is_inference=False)
-    if prefers_channels_last:
+    if GraphLowering.decide_layout_opt(forward.module, is_inference=False):
         images = GraphLowering.find_nodes_prefer_channels_last(SimpleNamespace(module=forward.module))
     inputs = dict(zip(forward.module.graph.find_nodes(op="placeholder"), forward.inputs, strict=True))
     fixed = {forward.outputs[position]: strides for position, strides in forward.fixed_strides.items()}
@@ -213,4 +215,12 @@ def _record_output_strides(original: Callable[[GraphModule], None], gm: GraphMod
         notes["original_output_strides"] = [fixed.get(position, strides) for position, strides in traced]
 
 
-HOOKS = [Hook("torch._inductor.compile_fx:record_original_output_strides", ("gm",), _record_output_strides)]
+def _decide_layout(original: Callable[..., bool], gm: GraphModule, **kwargs: object) -> bool:
+    notes = gm.graph.output_node().meta if isinstance(gm, GraphModule) else {}
+    return notes[_CHANNELS_LAST] if _CHANNELS_LAST in notes else original(gm, **kwargs)
+
+
+HOOKS = [
+    Hook("torch._inductor.compile_fx:record_original_output_strides", ("gm",), _record_output_strides),
+    Hook("torch._inductor.graph:GraphLowering.decide_layout_opt", ("gm",), _decide_layout),
+]

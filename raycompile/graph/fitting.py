@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._prims_common import make_channels_last_strides_for
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from raycompile.graph import piece_facts
 from raycompile.graph.aten import AtenGraph
@@ -17,16 +17,15 @@ from raycompile.torch_api.types import AutogradEntry
 def fit(entry: AutogradEntry, forward: AtenGraph, backward: AtenGraph | None, linking: Linking) -> None:
     """Call this in the graphs' fake mode."""
     _take_seeds_as_input(entry, forward, backward)
-    forward.options["layout_opt"] = linking.prefers_channels_last
-    if backward is not None:
-        backward.options["layout_opt"] = None if linking.prefers_channels_last else False
-        # Before torch 2.16, a subgraph such as torch.cond's takes its parent's donated inputs for its own.
-        if any(isinstance(it, GraphModule) for it in backward.module.children()):
-            _keep_inputs(backward, backward.donated or ())
+    forward.choose_layout(linking.prefers_channels_last)
+    # Before torch 2.16, a subgraph such as torch.cond's takes its parent's donated inputs for its own.
+    if backward is not None and any(isinstance(it, GraphModule) for it in backward.module.children()):
+        _keep_inputs(backward, backward.donated or ())
     if entry.maybe_subclass_meta is None and not entry.runtime_metadata.num_mutated_inp_runtime_indices:
         _lay_out_images(entry, forward, backward, linking)
         if backward is not None:
             _lay_out_gradients(forward, backward, linking)
+            _save_images_for_masks(entry, forward, backward, linking)
 
 
 def _take_seeds_as_input(entry: AutogradEntry, forward: AtenGraph, backward: AtenGraph | None) -> None:
@@ -43,12 +42,38 @@ def _take_seeds_as_input(entry: AutogradEntry, forward: AtenGraph, backward: Ate
         graph.erase_node(draw)
         forward.module.recompile()
         if backward is not None and seeds in forward.outputs:
-            sizes = entry.runtime_metadata.num_symints_saved_for_bw
-            position = (
-                sizes + forward.outputs.index(seeds) - len(forward.outputs) + entry.num_fw_outs_saved_for_bw
-            )
+            position = _in_backward(entry, forward, forward.outputs.index(seeds))
             backward.inputs[position] = unaligned
             _keep_inputs(backward, [position])
+
+
+def _in_backward(entry: AutogradEntry, forward: AtenGraph, output: int) -> int:
+    """Which of the backward graph's inputs this saved tensor is."""
+    first_saved = len(forward.outputs) - entry.num_fw_outs_saved_for_bw
+    return int(entry.runtime_metadata.num_symints_saved_for_bw + output - first_saved)
+
+
+def _save_images_for_masks(
+    entry: AutogradEntry, forward: AtenGraph, backward: AtenGraph, linking: Linking
+) -> None:
+    """A ReLU that ends a piece saves a mask, though the next convolution saves its result anyway."""
+    images, graph = [forward.outputs[it] for it in linking.image_outputs], backward.module.graph
+    results = forward.outputs[: len(forward.outputs) - entry.num_fw_outs_saved_for_bw]
+    for output, mask in enumerate(forward.outputs):
+        is_mask = getattr(mask, "target", None) is torch.ops.aten.le.Scalar and mask.args[0] in images
+        if not is_mask or mask in results or isinstance(mask.args[1], Node):
+            continue
+        saved = graph.find_nodes(op="placeholder")[position := _in_backward(entry, forward, output)]
+        with graph.inserting_before(next(it for it in graph.nodes if it.op != "placeholder")):
+            again = graph.call_function(mask.target, (saved, mask.args[1]))
+        saved.replace_all_uses_with(again, lambda user, again=again: user is not again)
+        again.meta = dict(saved.meta)
+        image = torch.empty_like(mask.args[0].meta["val"], memory_format=torch.channels_last)
+        saved.meta, backward.inputs[position] = {"val": image}, image
+        _keep_inputs(backward, [position])
+        forward.module.graph.output_node().replace_input_with(mask, mask.args[0])
+        forward.module.recompile()
+        backward.module.recompile()
 
 
 def _keep_inputs(backward: AtenGraph, positions: Iterable[int]) -> None:

@@ -63,11 +63,20 @@ def is_worth_sending(compilation: Compilation, requests: Sequence[Request]) -> b
         return False
     if settings.background:
         return True
+    if _has_actors(compilation) and settings.backward_ahead and any(trains(it.inputs) for it in requests):
+        return True  # However small it is, its backward graph is then compiled beside its forward.
     if settings.worker_wait_s:
         least_s = 0.0 if len(requests) > 1 else LEAST_S_IF_ASKED_FOR
     else:
         least_s = LEAST_S_IF_SHARED if len(requests) > 1 or has_other_ranks() else LEAST_S_ALONE
     return sum(it.estimated_s for it in requests) >= least_s
+
+
+def _has_actors(compilation: Compilation) -> bool:
+    """Whether an earlier graph has left graph actors ready, on cores that nothing else needs."""
+    if compilation.settings.worker_wait_s or (status := compilation.builds.client.status) is None:
+        return False
+    return status.has_spare_cores and any(it.kind == "graph" and n for it, n in status.workers.items())
 
 
 def seconds_to_wait_for_an_actor(estimated_s: float) -> float:

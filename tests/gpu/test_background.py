@@ -3,7 +3,9 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters as torch_counters
+from torch.nn.functional import dropout
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import raycompile
 from raycompile.background.swap import Swap
@@ -48,3 +50,17 @@ def test_code_that_has_never_run_stays_out_of_the_users_capture():
     graph.replay()
     assert_close(output, kernels.pointwise(x))
     assert raycompile.stats().eager_calls == 2
+
+
+def test_checkpointed_dropout_has_eagers_gradients_before_the_swap():
+    x, weight = (torch.randn(64, 64, device="cuda", requires_grad=True) for _ in range(2))
+
+    def model(x):
+        return checkpoint(lambda x: dropout((x @ weight).sin(), 0.5).cos(), x, use_reentrant=False)
+
+    def gradients(function):
+        torch.manual_seed(0)
+        return torch.autograd.grad(function(x).sum(), (x, weight))
+
+    assert_close(gradients(torch.compile(model, backend="raycompile")), gradients(model))
+    assert raycompile.stats().eager_calls == 1

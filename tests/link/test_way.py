@@ -7,9 +7,11 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed, nn
+from torch._inductor.graph import GraphLowering
 from torch.testing import assert_close
 
 import raycompile
+from raycompile.graph.aten import AtenGraph
 from raycompile.graph.remote.sent_job import SentJob
 from raycompile.link import linker
 from tests.support.checks import assert_all_built_by_actors
@@ -134,8 +136,26 @@ def test_images_cross_cuts_with_their_channels_last(monkeypatch):
     model = nn.Sequential(*(block() for _ in range(5)))
     with torch._inductor.config.patch(force_layout_optimization=True):
         assert_matches_eager(model, in_pieces, [torch.randn(2, 96, 6, 6)], atol=1e-3, rtol=1e-3)
+        output = in_pieces(model)(torch.randn(2, 96, 6, 6))
+    saved = output.grad_fn.saved_tensors
+    assert sum(it.dtype == torch.bool for it in saved) == 1  # As in the whole graph, for the last ReLU.
     assert counts()[1] >= 2
     assert linker._define.call_args.args[0].count("memory_format=channels_last") >= 3
+
+
+def test_a_piece_lays_images_out_as_the_whole_graph_would(traced_only, monkeypatch):
+    """Inductor leaves them alone where convolutions are few among many operators."""
+    choices, generate = [], AtenGraph.generate
+
+    def note_choice(graph, *args):
+        choices.append(GraphLowering.decide_layout_opt(graph.module, is_inference=False))
+        return generate(graph, *args)
+
+    monkeypatch.setattr(AtenGraph, "generate", note_choice)
+    model = nn.Sequential(nn.Conv2d(96, 96, 1), nn.Flatten(), Stack(residual, depth=40, width=96))
+    with torch.backends.mkldnn.flags(enabled=False):  # With it, the CPU always has them channels-last.
+        without_codegen(model)(torch.randn(2, 96, 1, 1))
+    assert (len(choices) > 1, any(choices)) == (True, False)
 
 
 def test_dtensors_cross_cuts(traced_only):
