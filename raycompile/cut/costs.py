@@ -28,6 +28,9 @@ _CPU = _Device(2e12, 200e9)
 # The host's time to call one more piece, and to run the code for one step, or for one that calls a library.
 _CALL_S = 8e-6
 _CUDA_GRAPH_CALL_S = 110e-6
+# In training, each piece allocates buffers that the whole graph would have taken over from the layer before.
+_TRAINING_CALL_S = 25e-6
+_BUFFERS_OF_OWN_LINEAR_S = 6e-6
 _STEP_S = 4e-6
 _HEAVY_STEP_S = 60e-6
 _CUDA_GRAPH_GAP_S = 5e-6
@@ -110,6 +113,8 @@ def _needed(flow: Flow, cut: int, stretch: Segment, uses_cuda_graphs: bool, symb
     calls = len(heavy) + len(norms)
     host_s = 0 if uses_cuda_graphs and is_on_gpu else len(steps) * _STEP_S + calls * _HEAVY_STEP_S
     call_s = _CUDA_GRAPH_CALL_S if uses_cuda_graphs and is_on_gpu else _CALL_S
+    if flow.may_train and is_on_gpu and not uses_cuda_graphs:
+        call_s = _TRAINING_CALL_S + _BUFFERS_OF_OWN_LINEAR_S * sum(name_of(it) not in _HEAVY for it in heavy)
     for_host = call_s / (_ALLOWED_LOSS * (max(host_s, device_s) if is_on_gpu else host_s + device_s))
     if is_on_gpu and device_s > 1.25 * host_s:
         for_host = min(for_host, 2 * call_s / (device_s - 1.25 * host_s))

@@ -210,9 +210,9 @@ class _Planner:
                     yield layer_cuts[-1]
 
     def _layers_per_piece(self, layer: Segment) -> int:
-        """A power of two, which does not depend on the model's depth."""
+        """It does not depend on the model's depth."""
         needed = costs.stretches_a_cut(self._flow, layer.start, layer, self._policy.uses_cuda_graphs)
-        count = 1 << math.ceil(math.log2(min(max(needed, 1), 2**20)))
+        count = math.ceil(min(max(needed, 1), 2**20))
         if self._policy.ddp_bucket_bytes:  # Dynamo would cut at each bucket, so such cuts cost nothing more.
             count = min(count, max(1, self._policy.ddp_bucket_bytes // max(weight_bytes(layer), 1)))
         return count

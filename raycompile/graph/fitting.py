@@ -17,6 +17,8 @@ from raycompile.torch_api.types import AutogradEntry
 def fit(entry: AutogradEntry, forward: AtenGraph, backward: AtenGraph | None, linking: Linking) -> None:
     """Call this in the graphs' fake mode."""
     _take_seeds_as_input(entry, forward, backward)
+    if backward is not None:
+        _save_old_values(entry, forward)
     forward.choose_layout(linking.prefers_channels_last)
     # Before torch 2.16, a subgraph such as torch.cond's takes its parent's donated inputs for its own.
     if backward is not None and any(isinstance(it, GraphModule) for it in backward.module.children()):
@@ -45,6 +47,28 @@ def _take_seeds_as_input(entry: AutogradEntry, forward: AtenGraph, backward: Ate
             position = _in_backward(entry, forward, forward.outputs.index(seeds))
             backward.inputs[position] = unaligned
             _keep_inputs(backward, [position])
+
+
+def _save_old_values(entry: AutogradEntry, forward: AtenGraph) -> None:
+    """AOTAutograd may save an input that the graph then overwrites, which gives wrong gradients.
+
+    The linker copies such an input for the other pieces that read it, and so all pieces agree with eager.
+    """
+    graph, outputs = forward.module.graph, list(forward.outputs)
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    written = {_storage(it.args[0]) for it in writes}
+    for position in range(len(outputs) - entry.num_fw_outs_saved_for_bw, len(outputs)):
+        if writes and _storage(saved := outputs[position]) in written and saved < writes[0]:
+            with graph.inserting_before(writes[0]):
+                outputs[position] = graph.call_function(torch.ops.aten.clone.default, (saved,))
+            outputs[position].meta["val"] = saved.meta["val"].clone()
+    if outputs != list(forward.outputs):
+        graph.output_node().args = (tuple(outputs),)
+        forward.module.recompile()
+
+
+def _storage(node: Node) -> int | None:
+    return value.untyped_storage()._cdata if isinstance(value := node.meta.get("val"), torch.Tensor) else None
 
 
 def _in_backward(entry: AutogradEntry, forward: AtenGraph, output: int) -> int:

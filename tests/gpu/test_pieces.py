@@ -48,7 +48,7 @@ def test_a_decoder_with_cuda_graphs(job):
         return job(compile_)
 
     assert max(test_models.errors(run(compiled("reduce-overhead")), run(lambda model: model))) < 0.03
-    assert counts()[1] >= 1
+    assert sum(counts()) >= 3
     assert torch_counters["inductor"]["cudagraph_skips"] == 0
     assert_all_built_by_actors()
 

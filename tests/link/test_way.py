@@ -128,6 +128,18 @@ def test_a_branch_does_not_overwrite_what_another_needs():
 
 
 @pytest.mark.slow
+def test_gradients_are_of_an_input_as_it_was_before_the_graph_wrote_to_it():
+    class Model(Stack):
+        def forward(self, x, state):
+            for index in range(4):
+                x = residual(self, index, x) * state.cos()
+            state.add_(x.detach())
+            return x
+
+    assert_matches_eager(Model(None), in_pieces, [torch.randn(4, 8), torch.randn(4, 8)], atol=1e-4, rtol=1e-4)
+    assert counts()[1] >= 1
+
+
 def test_images_cross_cuts_with_their_channels_last(monkeypatch):
     def block():
         return nn.Sequential(nn.Conv2d(96, 96, 3, padding=1), nn.BatchNorm2d(96), nn.ReLU())
