@@ -31,14 +31,14 @@ test-slow: $(ENV)/.ready
 
 # What can differ between versions of torch.
 test-hooks: $(ENV)/.ready
-	$(PYTEST) -m 'not any_torch' tests/inductor $(TESTS)
+	$(PYTEST) -m 'not any_torch' $(addprefix tests/,frontend background link cut graph kernels tuning) $(TESTS)
 
 # Every test, and those of the hooks on the oldest and the newest torch, and of the cluster on the oldest Ray.
 test-all:
 	$(MAKE) test test-slow TORCH=2.14
 	$(MAKE) test-hooks TORCH=2.11
 	$(MAKE) test-hooks TORCH=2.16 EXTRA=dashboard TESTS=tests/cluster/coordinator/test_dashboard.py
-	$(MAKE) test test-slow TORCH=2.14 RAY=2.52 TESTS='tests/cluster tests/cli tests/inductor/graphs/remote'
+	$(MAKE) test test-slow TORCH=2.14 RAY=2.52 TESTS='tests/cluster tests/cli tests/graph/remote'
 	$(MAKE) test-slow TORCH=2.14 EXTRA=recipes TESTS='tests/usage/test_unedited.py -k "lightning or serve"'
 
 lint: $(ENV)/.ready

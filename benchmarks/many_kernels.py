@@ -62,5 +62,5 @@ def build_all(cluster, count):
             while len(pending) >= (_IN_FLIGHT if number < count - 1 else 1):
                 for done in wait(pending, return_when=FIRST_COMPLETED).done:
                     done.result()
-                    (binary,) = Path(done.order.destination.folder).glob("*.cubin")
+                    (binary,) = Path(done.request.destination.folder).glob("*.cubin")
                     yield struct.pack("<f", pending.pop(done)) in binary.read_bytes()

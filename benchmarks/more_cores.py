@@ -58,7 +58,7 @@ def _one_run(workload, backend):
     seconds, count = json.loads(recording.read_text()), accounting.built_by_cluster
 
     def record(ticket, finished):
-        seconds.setdefault(ticket.order.job.key, finished.outcome.seconds)
+        seconds.setdefault(ticket.request.job.key, finished.outcome.seconds)
         count(ticket, finished)
 
     accounting.built_by_cluster = record

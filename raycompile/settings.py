@@ -6,7 +6,8 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from raycompile.errors import SettingError
 from raycompile.jobs.environment import ENABLE_VARIABLE
@@ -22,96 +23,6 @@ _OFF = ("0", "false", "no", "off")
 
 SUMMARY_VARIABLE = "RAYCOMPILE_RUN_FOLDER"
 """Where ``raycompile run`` collects its processes' counters."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The values in force for one compile."""
-
-    address: str | None = None
-    """The cluster: ``host:port``, ``ray://host:port``, ``auto`` or ``local``. Unset: look for one."""
-
-    allow_unauthenticated: bool = False
-    """Use a cluster over the network although it asks for no token."""
-
-    fallback: bool = True
-    """On: work that the cluster cannot do is done here. Off: that is an error."""
-
-    worker_wait_s: float | None = None
-    """Seconds to wait for a worker before falling back or failing. Unset: 0, or 600 without fallback."""
-
-    force: bool = False
-    """Use the cluster although ``TORCHINDUCTOR_COMPILE_THREADS=1``."""
-
-    max_workers: int = 64
-    """The most builds that run on the cluster at once for this process."""
-
-    compile_timeout_s: float = 600.0
-    """How long one build may run. Time in a queue does not count."""
-
-    on_timeout: str = "skip"
-    """What becomes of a tuning candidate that times out: ``skip`` it, or ``raise``."""
-
-    backward_ahead: bool = True
-    """Let a graph actor compile a backward graph beside its forward. Off: training graphs stay here."""
-
-    background: bool = False
-    """Run a graph eagerly until the cluster has compiled it."""
-
-    store: str = ""
-    """A folder on the head node, or an fsspec URL. Unset: the user's cache folder on the head node."""
-
-    pieces: str = "auto"
-    """Where graphs are cut into pieces: ``auto`` where that pays, ``on`` where it is safe, or ``off``."""
-
-    on_miss: str = "compile"
-    """For a graph that no cache has: ``compile`` it, or ``raise``."""
-
-    store_mode: str = "readwrite"
-    """``readwrite``, ``readonly`` or ``off``."""
-
-    store_max_gb: float | None = None
-    """Gives the store this size cap, unless someone has chosen a larger one. Unset: the store's own cap."""
-
-    namespace: str = ""
-    """Processes with the same namespace share cached graphs. Unset: the user's name."""
-
-    progress: bool = True
-    """Show long compiles on the terminal, if there is one and this is rank 0."""
-
-    record: str = ""
-    """The folder to record compiles in, for ``raycompile report``."""
-
-    def __repr__(self) -> str:
-        fields = (f"{name}={_shown(value)}" for name, value in vars(self).items())
-        return f"Settings({', '.join(fields)})"
-
-    @property
-    def cluster(self) -> ClusterSpec:
-        return ClusterSpec(self.address, self.allow_unauthenticated)
-
-    def store_spec(self, tag: str = "") -> StoreSpec | None:
-        if self.store_mode == "off":
-            return None
-        return StoreSpec(self.store, self.store_mode == "readwrite", self.store_max_bytes, tag)
-
-    @property
-    def store_max_bytes(self) -> int | None:
-        return None if self.store_max_gb is None else int(min(self.store_max_gb * 1e9, NO_CAP))
-
-    @property
-    def namespace_or_user(self) -> str:
-        try:
-            return self.namespace or getpass.getuser()
-        except (KeyError, OSError):  # A container's user often has no name.
-            return str(os.getuid())
-
-    @property
-    def patience_s(self) -> float:
-        """``worker_wait_s``, with its default filled in."""
-        if self.worker_wait_s is not None:
-            return self.worker_wait_s
-        return 0.0 if self.fallback else _WAIT_WITHOUT_FALLBACK_S
 
 
 def _shown(value: object) -> str:
@@ -223,26 +134,106 @@ def _pieces(value: object) -> str:
     return _one_of("auto", "on", "off")("on" if word in _ON else "off" if word in _OFF else word)
 
 
-_PARSERS: dict[str, Callable[[object], object]] = {
-    "address": _address,
-    "allow_unauthenticated": _flag,
-    "fallback": _flag,
-    "worker_wait_s": _wait,
-    "force": _flag,
-    "backward_ahead": _flag,
-    "background": _flag,
-    "max_workers": _count,
-    "compile_timeout_s": _timeout,
-    "on_timeout": _one_of("skip", "raise"),
-    "pieces": _pieces,
-    "on_miss": _one_of("compile", "raise"),
-    "store": _location,
-    "store_mode": _store_mode,
-    "store_max_gb": _size,
-    "namespace": lambda value: str(value).strip(),
-    "progress": _flag,
-    "record": _record,
-}
+def _text(value: object) -> str:
+    return str(value).strip()
+
+
+def _setting(default: object, parse: Callable[[object], object]) -> Any:
+    """``parse`` takes what the user gave, and raises a ValueError that says what is allowed."""
+    return field(default=default, metadata={"parse": parse})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The values in force for one compile."""
+
+    address: str | None = _setting(None, _address)
+    """The cluster: ``host:port``, ``ray://host:port``, ``auto`` or ``local``. Unset: look for one."""
+
+    allow_unauthenticated: bool = _setting(False, _flag)
+    """Use a cluster over the network although it asks for no token."""
+
+    fallback: bool = _setting(True, _flag)
+    """On: work that the cluster cannot do is done here. Off: that is an error."""
+
+    worker_wait_s: float | None = _setting(None, _wait)
+    """Seconds to wait for a worker before falling back or failing. Unset: 0, or 600 without fallback."""
+
+    force: bool = _setting(False, _flag)
+    """Use the cluster although ``TORCHINDUCTOR_COMPILE_THREADS=1``."""
+
+    max_workers: int = _setting(64, _count)
+    """The most builds that run on the cluster at once for this process."""
+
+    compile_timeout_s: float = _setting(600.0, _timeout)
+    """How long one build may run. Time in a queue does not count."""
+
+    on_timeout: str = _setting("skip", _one_of("skip", "raise"))
+    """What becomes of a tuning candidate that times out: ``skip`` it, or ``raise``."""
+
+    backward_ahead: bool = _setting(True, _flag)
+    """Let a graph actor compile a backward graph beside its forward. Off: training graphs stay here."""
+
+    background: bool = _setting(False, _flag)
+    """Run a graph eagerly until the cluster has compiled it."""
+
+    store: str = _setting("", _location)
+    """A folder on the head node, or an fsspec URL. Unset: the user's cache folder on the head node."""
+
+    pieces: str = _setting("auto", _pieces)
+    """Where graphs are cut into pieces: ``auto`` where that pays, ``on`` where it is safe, or ``off``."""
+
+    on_miss: str = _setting("compile", _one_of("compile", "raise"))
+    """For a graph that no cache has: ``compile`` it, or ``raise``."""
+
+    store_mode: str = _setting("readwrite", _store_mode)
+    """``readwrite``, ``readonly`` or ``off``."""
+
+    store_max_gb: float | None = _setting(None, _size)
+    """Gives the store this size cap, unless someone has chosen a larger one. Unset: the store's own cap."""
+
+    namespace: str = _setting("", _text)
+    """Processes with the same namespace share cached graphs. Unset: the user's name."""
+
+    progress: bool = _setting(True, _flag)
+    """Show long compiles on the terminal, if there is one and this is rank 0."""
+
+    record: str = _setting("", _record)
+    """The folder to record compiles in, for ``raycompile report``."""
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={_shown(value)}" for name, value in vars(self).items())
+        return f"Settings({', '.join(shown)})"
+
+    @property
+    def cluster(self) -> ClusterSpec:
+        return ClusterSpec(self.address, self.allow_unauthenticated)
+
+    def store_spec(self, tag: str = "") -> StoreSpec | None:
+        if self.store_mode == "off":
+            return None
+        return StoreSpec(self.store, self.store_mode == "readwrite", self.store_max_bytes, tag)
+
+    @property
+    def store_max_bytes(self) -> int | None:
+        return None if self.store_max_gb is None else int(min(self.store_max_gb * 1e9, NO_CAP))
+
+    @property
+    def namespace_or_user(self) -> str:
+        try:
+            return self.namespace or getpass.getuser()
+        except (KeyError, OSError):  # A container's user often has no name.
+            return str(os.getuid())
+
+    @property
+    def patience_s(self) -> float:
+        """``worker_wait_s``, with its default filled in."""
+        if self.worker_wait_s is not None:
+            return self.worker_wait_s
+        return 0.0 if self.fallback else _WAIT_WITHOUT_FALLBACK_S
+
+
+_PARSERS = {it.name: it.metadata["parse"] for it in fields(Settings)}
 OPTION_NAMES = tuple(OPTION_PREFIX + name for name in _PARSERS)
 
 _configured: dict[str, object] = {}

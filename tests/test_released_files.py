@@ -1,5 +1,6 @@
 """Files that earlier releases wrote. tests/report has one of their recordings."""
 
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,13 @@ def test_a_saved_job_is_replayed(command, name):
     """The first has a `path` fact and a class that has moved. The second has a `content of` fact."""
     done = command("replay", RELEASED / name)
     assert "Built kernel_7" in done.stdout, done.stderr
+
+
+@pytest.mark.skipif(not metadata.version("torch").startswith("2.14."), reason="it holds that torch's objects")
+def test_a_saved_graph_is_replayed(command):
+    """It names classes that have moved, and is one job for what are now three."""
+    done = command("replay", RELEASED / "graph.job")
+    assert "Built graph 0/0" in done.stdout, done.stderr
 
 
 def test_a_saved_job_opens_in_a_later_version_and_not_in_an_earlier_one(monkeypatch):

@@ -21,6 +21,8 @@ def compile_or_defer(call: CallContext, request: Request, route: Route) -> Compi
         checkpoints.replayed_frames.add(CompileContext.current_compile_id().frame_id)
     compile_ = GraphCompile(call, request, route, awaits_backward=True)
     may_defer = compile_.is_all_with_actors
+    if compile_.is_traced_here:
+        counters.add_reason("background_is_traced_here")
     if may_defer and (reason := obstacles.find(request.graph, request.inputs, eager_function)):
         counters.add_reason(reason)
         may_defer = False

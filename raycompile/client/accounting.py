@@ -19,7 +19,7 @@ _GRAPH_COUNTERS = {"store": "graph_cache_hits", "joined": "deduplicated", "remot
 
 def built_by_cluster(ticket: Ticket, finished: Finished) -> None:
     how = "store" if finished.from_store else "joined" if finished.joined else "remote"
-    build = ticket.order.job.build
+    build = ticket.request.job.build
     if not isinstance(build, GraphBuild):
         counters.add(_COUNTERS[how])
     elif how != "remote" or build.stage == "forward":  # A graph's three jobs count as one graph.
@@ -33,7 +33,7 @@ def built_here(ticket: Ticket, outcome: Outcome, reason: str) -> None:
     if ticket.failures:
         first = ticket.failures[0]
         why = f"node {first.host} could not: {failures.summary(first)}"
-        counters.warn_once(reason, f"built {ticket.order.job.name} here, because {why}")
+        counters.warn_once(reason, f"built {ticket.request.job.name} here, because {why}")
 
 
 def built_by_another_process(ticket: Ticket, outcome: Outcome) -> None:
@@ -43,25 +43,25 @@ def built_by_another_process(ticket: Ticket, outcome: Outcome) -> None:
 
 
 def failed(ticket: Ticket, outcome: Outcome) -> None:
-    log.debug("%s %s on %s: %s", ticket.order.job.name, outcome.verdict.value, outcome.host, outcome.detail)
+    log.debug("%s %s on %s: %s", ticket.request.job.name, outcome.verdict.value, outcome.host, outcome.detail)
     if outcome.verdict is Verdict.TIMED_OUT:
         counters.add("timeouts")
     _record(ticket, outcome, "failed")
 
 
 def _record(ticket: Ticket, outcome: Outcome, how: str) -> None:
-    if outcome.seconds and how != "failed" and not ticket.order.job.is_graph:
-        counters.add_time(ticket.order.job.name, outcome.seconds)
+    if outcome.seconds and how != "failed" and not ticket.request.job.is_graph:
+        counters.add_time(ticket.request.job.name, outcome.seconds)
     since_asked = time.monotonic() - ticket.builds[0].asked_at
     recorder.add(
         "build",
-        ticket.order.job.name,
+        ticket.request.job.name,
         outcome.seconds,
         how=how,
         lane=outcome.lane,
         since_asked=since_asked,
         batch_size=outcome.batch_size,
-        **({"is_graph": True} if ticket.order.job.is_graph else {}),
+        **({"is_graph": True} if ticket.request.job.is_graph else {}),
     )
 
 

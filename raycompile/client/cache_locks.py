@@ -25,14 +25,14 @@ class CacheLocks:
 
     def try_acquire(self, ticket: Ticket, now: float) -> bool:
         """Whether to build now: we got the lock, locks do not work here, or the wait for it timed out."""
-        path = Path(ticket.order.destination.lock)
+        path = Path(ticket.request.destination.lock)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             (lock := FileLock(path)).acquire(blocking=False)
         except Timeout:
             if ticket.locked_out_at is None:
                 ticket.locked_out_at = now
-            wait_s = _HEAVY_WAIT_S if ticket.order.job.toolchain.memory else _WAIT_S
+            wait_s = _HEAVY_WAIT_S if ticket.request.job.toolchain.memory else _WAIT_S
             return now - ticket.locked_out_at > wait_s
         except (OSError, NotImplementedError):  # Some network file systems have no locks.
             log.debug("cannot lock %s", path, exc_info=True)

@@ -189,7 +189,7 @@ class Client:
     def _on_submit(self, build: Build) -> None:
         if not self._tickets and not self._is_cluster_busy:
             self._stalled_since = self._clock.now()
-        self._promote(self._tickets.add(build, self._clock.now()), build.order.priority)
+        self._promote(self._tickets.add(build, self._clock.now()), build.request.priority)
 
     def _on_promote(self, builds: list[Build]) -> None:
         for build in builds:
@@ -200,8 +200,8 @@ class Client:
         if priority is Priority.AWAITED and ticket.awaited_at is None:
             ticket.awaited_at = self._clock.now()
             self._reviewed_at = 0.0
-        if priority < ticket.order.priority:
-            ticket.order = replace(ticket.order, priority=priority)
+        if priority < ticket.request.priority:
+            ticket.request = replace(ticket.request, priority=priority)
             if ticket.is_sent:
                 self._cluster.send(protocol.Promote(ticket.id, priority))
 
@@ -264,7 +264,7 @@ class Client:
             accounting.built_by_cluster(ticket, finished)
             self._end(ticket, finished.outcome.seconds)
         else:
-            has_last_try = ticket.order.settings.fallback and not ticket.order.job.is_graph
+            has_last_try = ticket.request.settings.fallback and not ticket.request.job.is_graph
             self._failed(ticket, finished.outcome, is_last=not has_last_try)
 
     def _on_local(self, ticket_id: int, outcome: Outcome, files: bytes) -> None:
@@ -280,16 +280,16 @@ class Client:
                 self._failed(ticket, outcome, is_last=with_torch or is_at_limit)
                 return
             accounting.built_here(ticket, outcome, reason)
-            if store := ticket.order.store:
-                self._calls.send(Put(store, ticket.order.job.name_in(store), files, False), Future())
+            if store := ticket.request.store:
+                self._calls.send(Put(store, ticket.request.job.name_in(store), files, False), Future())
             self._end(ticket, outcome.seconds)
 
     def _failed(self, ticket: Ticket, outcome: Outcome, is_last: bool) -> None:
         accounting.failed(ticket, outcome)
         ticket.failures.append(outcome)
         self._reviewed_at = 0.0
-        if is_last or (outcome.verdict is Verdict.TIMED_OUT and ticket.order.is_candidate):
-            self._end(ticket, failures.error_for(ticket.order, ticket.failures))
+        if is_last or (outcome.verdict is Verdict.TIMED_OUT and ticket.request.is_candidate):
+            self._end(ticket, failures.error_for(ticket.request, ticket.failures))
 
     def _end(self, ticket: Ticket, result: float | Exception) -> None:
         self._tickets.remove(ticket)
@@ -331,8 +331,8 @@ class Client:
         status = self._cluster.status
         if any(ticket.is_started for ticket in self._tickets):
             self._stalled_since = now
-        for ticket in sorted(self._tickets, key=lambda it: it.order.priority):
-            is_speculative = ticket.order.priority is Priority.SPECULATIVE
+        for ticket in sorted(self._tickets, key=lambda it: it.request.priority):
+            is_speculative = ticket.request.priority is Priority.SPECULATIVE
             if is_speculative and not ticket.is_started and now - ticket.made_at > _KEEP_SPECULATIVE_S:
                 self._on_cancel(list(ticket.builds))
             if is_speculative or ticket.local_reason is not None:
@@ -340,27 +340,29 @@ class Client:
             if (found := fallback.find_cause(ticket, self._cluster, now, self._stalled_since)) is None:
                 continue
             reason, cause = found
-            if ticket.order.job.is_graph:  # Its asker has torch loaded, and compiles it as stock would.
+            if ticket.request.job.is_graph:  # Its asker has torch loaded, and compiles it as stock would.
                 self._end(ticket, BuildInProcessError(reason))
                 continue
-            if not ticket.order.settings.fallback:
-                self._end(ticket, failures.without_fallback(f"Cannot build {ticket.order.job.name}: {cause}"))
+            if not ticket.request.settings.fallback:
+                self._end(
+                    ticket, failures.without_fallback(f"Cannot build {ticket.request.job.name}: {cause}")
+                )
                 continue
             if cause:
                 counters.warn_once(reason, f"building kernels on this machine, because {cause}")
             cores_in_use = 0
             if reason == "cluster_busy" and status and now - self._stalled_since < fallback.QUEUED_S:
                 cores_in_use = status.workers_here  # The cluster's workers are busy on this host.
-            has_room = self._local.has_room(ticket.order.job.toolchain, cores_in_use)
+            has_room = self._local.has_room(ticket.request.job.toolchain, cores_in_use)
             if has_room and self._locks.try_acquire(ticket, now):
                 self._build_here(ticket, reason)
 
     def _build_here(self, ticket: Ticket, reason: str) -> None:
-        if archive.is_installed(ticket.order.destination):
+        if archive.is_installed(ticket.request.destination):
             self._locks.release(ticket.id)
             accounting.built_by_another_process(ticket, Outcome(Verdict.BUILT, socket.gethostname()))
             self._end(ticket, 0.0)
         else:
             ticket.local_reason = reason
             self._is_cluster_busy |= reason == "cluster_busy"
-            self._local.start(ticket.id, ticket.order, with_torch=bool(ticket.failures))
+            self._local.start(ticket.id, ticket.request, with_torch=bool(ticket.failures))

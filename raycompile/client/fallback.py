@@ -47,7 +47,7 @@ def abandon(build: Build, why: FallbackCause) -> None:
     """End a build that a closed client cannot do. With fallback on, the caller then builds it itself."""
     if not build.done():
         closed = failures.without_fallback(why.cause)
-        build.set_exception(BuildInProcessError(why.reason) if build.order.settings.fallback else closed)
+        build.set_exception(BuildInProcessError(why.reason) if build.request.settings.fallback else closed)
 
 
 def _overdue(settings: Settings, running_s: float) -> FallbackCause | None:
@@ -62,7 +62,7 @@ def _graph_cause(
     ticket: Ticket, cluster: ClusterConnection, now: float, stalled_since: float
 ) -> FallbackCause | None:
     """An asker awaits a graph only when it has nothing else to do, so it soon takes that graph back."""
-    request = ticket.order
+    request = ticket.request
     has_workers = cluster.has_workers(request.job.toolchain)
     if ticket.awaited_at is None or now - ticket.awaited_at < request.worth_waiting_s:
         return None
@@ -81,7 +81,7 @@ def find_cause(
 
     ``stalled_since`` is when this client last saw the cluster work for it, or last had no jobs.
     """
-    settings, toolchain = ticket.order.settings, ticket.order.job.toolchain
+    settings, toolchain = ticket.request.settings, ticket.request.job.toolchain
     status, down_because = cluster.status, cluster.down_because
     if ticket.failures:
         return FallbackCause(failures.REASONS[ticket.failures[0].verdict])
@@ -103,7 +103,7 @@ def find_cause(
 
     if ticket.may_be_stored and now - (ticket.awaited_at or now) < _STORE_S:
         return None
-    if ticket.order.job.is_graph:
+    if ticket.request.job.is_graph:
         return _graph_cause(ticket, cluster, now, stalled_since)
     if settings.fallback and cluster.has_workers(toolchain):
         # Jobs that are not yet awaited fall back too, so a stuck queue is noticed before Inductor waits.

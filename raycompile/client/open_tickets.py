@@ -34,18 +34,18 @@ class OpenTickets:
         return self._by_id.get(ticket_id)
 
     def of(self, build: Build) -> Ticket | None:
-        return self._by_name.get(ticket_name(build.order))
+        return self._by_name.get(ticket_name(build.request))
 
     def add(self, build: Build, now: float) -> Ticket:
         """Builds of the same job for the same destination share a ticket."""
         if (ticket := self.of(build)) is None:
-            ticket = Ticket(next(self._ids), build.order, now)
+            ticket = Ticket(next(self._ids), build.request, now)
             self._by_id[ticket.id] = self._by_name[ticket.name] = ticket
-            ticket.refusal = fallback.size_refusal(build.order.job)
+            ticket.refusal = fallback.size_refusal(build.request.job)
             if ticket.refusal is None:
                 self._unsent[ticket] = None
-        elif not build.order.is_candidate:
-            ticket.order = replace(ticket.order, is_candidate=False)
+        elif not build.request.is_candidate:
+            ticket.request = replace(ticket.request, is_candidate=False)
         ticket.builds.append(build)
         return ticket
 
@@ -62,10 +62,10 @@ class OpenTickets:
             self._cluster.open()
         if not self._cluster.is_open or self._sent >= MAX_SENT:
             return
-        for ticket in sorted(self._unsent, key=lambda it: it.order.priority)[: MAX_SENT - self._sent]:
+        for ticket in sorted(self._unsent, key=lambda it: it.request.priority)[: MAX_SENT - self._sent]:
             self._cluster.send(ticket.as_submit())
             del self._unsent[ticket]
-            ticket.is_sent, ticket.may_be_stored = True, ticket.order.store is not None
+            ticket.is_sent, ticket.may_be_stored = True, ticket.request.store is not None
             self._sent += 1
 
     def on_finished(self, ticket: Ticket) -> None:

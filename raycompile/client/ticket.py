@@ -41,7 +41,7 @@ class Build(Future[float]):
 
     def __init__(self, request: BuildRequest) -> None:
         super().__init__()
-        self.order = request
+        self.request = request
         self.asked_at = time.monotonic()
 
 
@@ -66,7 +66,7 @@ class Ticket:
     """The state of one job for one destination folder, shared by every Build that asked for it."""
 
     id: int
-    order: BuildRequest
+    request: BuildRequest
     made_at: float
     builds: list[Build] = field(default_factory=list)
 
@@ -101,16 +101,16 @@ class Ticket:
 
     @property
     def name(self) -> tuple[str, str]:
-        return ticket_name(self.order)
+        return ticket_name(self.request)
 
     def tell(self, notice: JobNotice) -> None:
         for build in self.builds:
-            if build.order.on_notice is not None:
-                build.order.on_notice(notice)
+            if build.request.on_notice is not None:
+                build.request.on_notice(notice)
 
     def as_submit(self) -> Submit:
         """The message that sends this job to the cluster."""
-        request, settings = self.order, self.order.settings
+        request, settings = self.request, self.request.settings
         limits = settings.compile_timeout_s, settings.max_workers, request.store
         return Submit(self.id, request.job, request.destination, request.priority, *limits)
 

@@ -57,10 +57,10 @@ class Builds:
     def _on_done(self, build: Build) -> None:
         self._pending.discard(build)
         if not build.cancelled() and build.exception() is not None:
-            self._failed[ticket_name(build.order)] = build
+            self._failed[ticket_name(build.request)] = build
 
     def pending_kernels(self) -> list[Build]:
-        return [build for build in list(self._pending) if not build.order.job.is_graph]
+        return [build for build in list(self._pending) if not build.request.job.is_graph]
 
     def promote(self, builds: Iterable[Build]) -> None:
         """Move these to the front of every queue, because the caller is about to wait for them."""
@@ -69,7 +69,7 @@ class Builds:
 
     def promote_libraries(self) -> None:
         """Inductor holds no future of ours for a C++, CUDA or HIP library."""
-        self.promote([build for build in list(self._pending) if build.order.job.toolchain.kind == "cpp"])
+        self.promote([build for build in list(self._pending) if build.request.job.toolchain.kind == "cpp"])
 
     def cancel(self, builds: Iterable[Build]) -> None:
         if pending := [build for build in builds if not build.done()]:

@@ -29,13 +29,13 @@ def tuning_may_stop() -> Iterator[None]:
 
 
 def _compile_error(build: Build, command: list[str], output: str) -> BaseException:
-    kind = CppCompileError if build.order.job.name.startswith("cpp_") else CUDACompileError
+    kind = CppCompileError if build.request.job.name.startswith("cpp_") else CUDACompileError
     return kind(command, output)  # type: ignore[no-any-return]
 
 
 def inductor_error(build: Build, error: BaseException) -> BaseException:
     """``error`` in the form that stock's own builds give it."""
-    order = build.order
+    request = build.request
     if isinstance(error, RejectedKernelError):
         outcome = error.outcome
         if outcome.error_type == "CppCompileError":
@@ -46,15 +46,15 @@ def inductor_error(build: Build, error: BaseException) -> BaseException:
             from triton.runtime.errors import PTXASError
 
             return PTXASError(details)  # type: ignore[no-any-return]
-        return SubprocException(details, order.job.name)  # type: ignore[no-any-return]
-    if order.is_candidate:
+        return SubprocException(details, request.job.name)  # type: ignore[no-any-return]
+    if request.is_candidate:
         is_timeout = isinstance(error, CompileTimeoutError)
         if isinstance(error, ClusterUnavailableError) or (
-            is_timeout and order.settings.on_timeout == "raise"
+            is_timeout and request.settings.on_timeout == "raise"
         ):
             return StopTuning(error)
         if is_timeout or isinstance(error, WorkerCrashError):
-            counters.warn_once(order.job.key, f"skipping a tuning candidate. {error}")
-            if order.job.toolchain.kind == "cpp":  # Inductor skips a library only for an error of its own.
+            counters.warn_once(request.job.key, f"skipping a tuning candidate. {error}")
+            if request.job.toolchain.kind == "cpp":  # Inductor skips a library only for an error of its own.
                 return _compile_error(build, [], str(error))
     return error

@@ -29,7 +29,9 @@ def wait_for(compilation: Compilation, build: Build) -> str | None:
     with activity.waiting("builds"):
         error = build.exception()
     if isinstance(error, BuildInProcessError):
-        counters.warn_once(error.reason, f"building {build.order.job.name} in this process ({error.reason})")
+        counters.warn_once(
+            error.reason, f"building {build.request.job.name} in this process ({error.reason})"
+        )
         return error.reason
     if error is not None:
         raise inductor_error(build, error)

@@ -1,6 +1,7 @@
 """Inductor keeps images channels-last around convolutions. They stay so across cuts."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch._inductor.graph import GraphLowering
@@ -30,7 +31,7 @@ class Images:
         return is_fixed and str(value.shape) in self._shapes and value.is_contiguous()
 
 
-def _is_image(value: object) -> bool:
+def _is_image(value: Any) -> bool:
     return type(value) is torch._subclasses.FakeTensor and value.dim() == 4
 
 

@@ -132,7 +132,7 @@ class AtenGraph:
         """In Inductor's cache, or None if it would not be cached. Call this while ``compiling``."""
         static = self.options["static_input_idxs"]
         for tensor in (
-            it for index, it in enumerate(self.inputs) if index in static and getattr(it, "is_cuda", 0)
+            it for index, it in enumerate(self.inputs) if index in static and getattr(it, "is_cuda", False)
         ):
             tensor._is_inductor_static = True
         to_check = compile_fx.get_input_idxs_to_check(self.inputs, static)
@@ -151,7 +151,7 @@ class AtenGraph:
 
     def _arguments(self, cuda_graphs: CudaGraphs) -> dict[str, Any]:
         defaults = dict.fromkeys(("graph_id", "extern_node_serializer"), None)
-        defaults |= dict.fromkeys(("cpp_wrapper", "fx_wrapper"), False)  # type: ignore[arg-type]
+        defaults |= dict.fromkeys(("cpp_wrapper", "fx_wrapper"), False)
         return defaults | self.options | cuda_graphs._asdict()
 
 
@@ -173,7 +173,7 @@ def foresee_saved_strides(
         # An input that fits both layouts, such as a 1 x 1 filter, is not copied.
         is_kept = output in inputs and value.is_contiguous(memory_format=torch.channels_last)
         is_image = output in images and value.dim() == 4 and not is_kept
-        return fixed.get(output, make_channels_last_strides_for(value.shape) if is_image else value.stride())  # type: ignore[no-any-return]
+        return fixed.get(output, make_channels_last_strides_for(value.shape) if is_image else value.stride())
 
     foreseen = []
     for position, output in enumerate(saved, first_input):

@@ -105,6 +105,11 @@ class Piece:
         stages = (self.forward, self.backward) if self.tracing.is_done else (self.tracing,)
         return [stage for stage in stages if not stage.is_done]
 
+    @property
+    def is_traced_here(self) -> bool:
+        """Whether this process is to trace it, although actors may then generate its code."""
+        return self._jobs is not None and not self.tracing.is_done and self.tracing.job is None
+
     def can_finish(self, stage: Stage) -> bool:
         """Whether ``finish`` would wait for no graph actor."""
         has_input = stage is not self.backward or self.forward.is_done

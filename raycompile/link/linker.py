@@ -48,7 +48,8 @@ def _link_node(plan: Plan, node: AutogradNode, pieces: Sequence[CompiledPiece], 
         piece = pieces[call.number]
         names[f"forward_{call.number}"] = subclasses.around_forward(piece)
         if call.trains:
-            names[name] = functools.partial(_first_backward, names, name := f"backward_{call.number}", piece)
+            name = f"backward_{call.number}"
+            names[name] = functools.partial(_first_backward, names, name, piece)
     _define(code.forward + code.backward, names)
     leader = next((it for it in node.calls if it.trains), node.calls[0])
     entry = _merged_entry(node, code, leader.entry)
@@ -166,7 +167,7 @@ def _backward_as_graph(
     def in_graph(function: Callable[..., Any]) -> Callable[..., Proxy]:
         return lambda *args, **kwargs: tracer.create_proxy("call_function", function, args, kwargs)
 
-    names = constants | {
+    names: dict[str, Any] = constants | {
         "keeps_graph": lambda: False,
         "contiguous": in_graph(torch.ops.aten.contiguous.default),
     }

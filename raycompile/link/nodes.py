@@ -20,6 +20,10 @@ class Base(NamedTuple):
     call: Call
     number: int
 
+    @classmethod
+    def all_of(cls, call: Call) -> list["Base"]:
+        return [cls(call, number) for number in range(call.metadata.num_intermediate_bases)]
+
 
 @dataclass(frozen=True)
 class AutogradNode:
@@ -66,7 +70,7 @@ def _node(wiring: Wiring, calls: list[Call]) -> AutogradNode:
     read_later = (
         it for call in calls for it in call.outputs if it.readers and it.readers[-1][0].number > last
     )
-    bases = [Base(call, number) for call in calls for number in range(call.metadata.num_intermediate_bases)]
+    bases = [base for call in calls for base in Base.all_of(call)]
     return AutogradNode(calls, inputs, list(dict.fromkeys((*results, *read_later))), bases)
 
 

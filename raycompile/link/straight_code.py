@@ -55,9 +55,8 @@ class StraightCode:
     def __init__(self, node: AutogradNode, uses_cuda_graphs: bool) -> None:
         self._node, self._uses_cuda_graphs = node, uses_cuda_graphs
         made = (value for call in node.calls for value in call.outputs)
-        self._names: dict[Value | Base, str] = {
-            it: f"v{n}" for n, it in enumerate((*node.inputs, *made, *node.bases))
-        }
+        named: list[Value | Base] = [*node.inputs, *made, *node.bases]
+        self._names = {it: f"v{n}" for n, it in enumerate(named)}
         self._saved_by: dict[Call, Saved] = {}
         self._saved_inputs: dict[Value, str] = {}
         self._generators = {
@@ -114,14 +113,13 @@ class StraightCode:
             yield f"arguments = {_list(arguments)}"
             dead = (it for it in call.inputs if last_reader[it] is call and it.maker in node.calls)
             yield from _drop(names[it] for it in dead if it not in node.outputs)
-            bases = (Base(call, number) for number in range(call.metadata.num_intermediate_bases))
             kept = self._keep(call)
-            results = [*map(names.get, (*call.outputs, *bases)), *kept]
+            results = [*map(names.get, call.outputs), *map(names.get, Base.all_of(call)), *kept]
             yield f"{_list(results)} = forward_{call.number}(arguments)"
             yield from ["del unused"] if "unused" in kept else ()
             yield from self._copy_what_may_be_overwritten(call, kept)
             yield from (line for value in call.outputs if value.readers for line in self._lay_out(value))
-        results = [*map(names.get, (*node.outputs, *node.bases)), *itertools.chain(*self.saved)]
+        results = [*map(names.get, node.outputs), *map(names.get, node.bases), *itertools.chain(*self.saved)]
         yield f"return {_list(results)}"
 
     def _keep(self, call: Call) -> list[str]:
@@ -174,18 +172,18 @@ class StraightCode:
     def _backward(self) -> Iterable[str]:
         node = self._node
         gradient = {value: f"d{name}" for value, name in self._names.items()}
-        given = [*(it for it in node.outputs if it.takes_tangent), *node.bases]
+        given: list[Value | Base] = [*(it for it in node.outputs if it.takes_tangent), *node.bases]
         yield from _take([*self.saved.for_backward, *map(gradient.get, given), *self.generators])
         yield "is_retained = keeps_graph()"
         calls = [call for call in reversed(node.calls) if call.trains]
         last_user = {name: call for call in calls for name in self._saved_by[call].for_backward}
-        known: set[Value | Base] = set(given)
+        known = set(given)
         for call in calls:
             tangents = [it for it in call.outputs if it.takes_tangent]
             for value in (it for it in tangents if it in self.gets_gradient):
                 yield from self._lay_out_tangent(value, gradient[value])
-            bases = (Base(call, number) for number in range(call.metadata.num_intermediate_bases))
-            saved, taken = self._saved_by[call].for_backward, [gradient[it] for it in (*tangents, *bases)]
+            saved = self._saved_by[call].for_backward
+            taken = [*(gradient[it] for it in tangents), *(gradient[it] for it in Base.all_of(call))]
             yield f"arguments = {_list([*saved, *taken, *self._generators[call]])}"
             yield from _drop([*(name for name in saved if last_user[name] is call), *taken])
             if donated := call.metadata.bw_donated_idxs:

@@ -71,6 +71,6 @@ def _take_apart(entry: AutogradEntry, *tangents: Any) -> list[Any]:
 
 def _rebuild(entry: AutogradEntry, *parts: Any) -> Sequence[Any]:
     metas = entry.maybe_subclass_meta.grad_input_metas
-    return wrap_tensor_subclasses(
-        parts, subclass_metas=metas, included_subclass_symints=True, is_runtime=True
-    )  # type: ignore[no-any-return]
+    return tuple(
+        wrap_tensor_subclasses(parts, subclass_metas=metas, included_subclass_symints=True, is_runtime=True)
+    )

@@ -87,6 +87,10 @@ class GraphCompile:
         return bool(unfinished) and all(stage.job is not None for stage in unfinished)
 
     @property
+    def is_traced_here(self) -> bool:
+        return any(piece.is_traced_here for piece in self._pieces)
+
+    @property
     def is_left_to_ddp(self) -> bool:
         return self._plan is None and self._route.split_for_ddp is not None
 

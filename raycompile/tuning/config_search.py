@@ -108,7 +108,7 @@ class Lookahead:
         with building_candidates():
             if known is None or (known.build and known.build.cancelled()):
                 self._binaries[name] = triton_builds.start(self._compilation, self._kernel, config, priority)
-            elif known.build and not known.build.done() and priority < known.build.order.priority:
+            elif known.build and not known.build.done() and priority < known.build.request.priority:
                 self._binaries[name] = triton_builds.start(self._compilation, self._kernel, config, priority)
                 self._compilation.builds.cancel([known.build])
         return self._binaries[name]

@@ -125,7 +125,7 @@ class Decision(PromotableFuture):
             raise TimeItHereError(error.reason)
         if isinstance(stop := inductor_error(build, error), StopTuning):
             raise stop
-        log.debug("%s does not build: %s", build.order.job.name, error)
+        log.debug("%s does not build: %s", build.request.job.name, error)
         self.is_trusted &= not isinstance(error, RaycompileError)
         return False
 

@@ -84,11 +84,11 @@ def test_builds_take_turns_where_only_one_fits(tiny_jobs, monkeypatch, ranks, gi
 
 
 def test_ranks_that_share_a_folder_build_once(tiny_jobs):
-    order = tiny_jobs.order(tiny_jobs.job(1, tiny_jobs.at_gate), fallback=True)
+    request = tiny_jobs.request(tiny_jobs.job(1, tiny_jobs.at_gate), fallback=True)
     other_rank = Client(ClusterSpec(tiny_jobs.address))
-    first = other_rank.submit(order)
+    first = other_rank.submit(request)
     tiny_jobs.running(1)
-    second = registry.client_for(ClusterSpec(tiny_jobs.address)).submit(order)
+    second = registry.client_for(ClusterSpec(tiny_jobs.address)).submit(request)
     assert answer(tiny_jobs.submit(2, fallback=True)) == 2
     tiny_jobs.open_gate()
     assert (answer(first), answer(second), len(tiny_jobs.runs(1))) == (1, 1, 1)
@@ -102,11 +102,11 @@ def test_a_held_lock_takes_no_slot_and_is_waited_for_only_so_long(tiny_jobs, mon
         registry.client_for(ClusterSpec(tiny_jobs.address)),
         str(tiny_jobs.folder / "inductor.lock"),
     )
-    orders = [tiny_jobs.order(tiny_jobs.job(number), fallback=True) for number in (1, 2)]
+    requests = [tiny_jobs.request(tiny_jobs.job(number), fallback=True) for number in (1, 2)]
     with FileLock(lock):
         kept, dropped = (
             client.submit(replace(it, destination=replace(it.destination, inductor_lock=lock)))
-            for it in orders
+            for it in requests
         )
         assert answer(tiny_jobs.submit(3, fallback=True)) == 3
         client.cancel([dropped])

@@ -30,8 +30,8 @@ client, theirs = Pipe()
 under_test = sidecar.Sidecar(theirs)
 
 def fetch_twice(ticket, files):
-    order = tiny_jobs.order(tiny_jobs.job(ticket))
-    under_test._submits[ticket] = Submit(ticket, order.job, order.destination, order.priority, 60, 1)
+    request = tiny_jobs.request(tiny_jobs.job(ticket))
+    under_test._submits[ticket] = Submit(ticket, request.job, request.destination, request.priority, 60, 1)
     for _ in range(2):
         under_test._install(Finished(ticket, Outcome(Verdict.BUILT, "node"), archive=files))
     (first,), (second,) = client.recv(), client.recv()

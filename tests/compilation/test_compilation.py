@@ -19,7 +19,7 @@ def test_it_stays_open_until_its_last_user_lets_go(tiny_jobs, cluster):
     compilation = Compilation(Settings(address=cluster.address, fallback=False, store_mode="off"))
 
     def submit(number, fault):
-        request = tiny_jobs.order(tiny_jobs.job(number, fault))
+        request = tiny_jobs.request(tiny_jobs.job(number, fault))
         return compilation.builds.submit(request.job, request.destination, Priority.NEEDED, False)
 
     later_user = contextlib.ExitStack()

@@ -12,6 +12,7 @@ from raycompile.jobs.facts import content_fact, native_flags
 from raycompile.jobs.places import Places
 from raycompile.jobs.toolchain import MismatchError, Toolchain
 from raycompile.system import digests
+from raycompile.system.processes import PACKAGE
 
 
 def torch_at(folder, version):
@@ -169,3 +170,17 @@ def test_a_compiler_that_cannot_run_here_is_a_mismatch(tmp_path):
     foreign.chmod(0o755)
     with pytest.raises(MismatchError, match="it has compiler none"):
         Toolchain("cpp", (("compiler", "12"),), (), Places.here(str(foreign))).locate()
+
+
+def test_a_fix_to_how_kernels_are_built_changes_their_keys(monkeypatch):
+    toolchain = Toolchain.describe("triton", [], {}, Places.here())
+    before = toolchain.key("kernel")
+    monkeypatch.setattr("raycompile.jobs.toolchain.BUILD_FIXES", ("alignment",))
+    assert toolchain.key("kernel") != before
+
+
+def test_whoever_changes_how_kernels_are_built_has_thought_of_stored_ones():
+    """If the change can alter a binary, add a word to BUILD_FIXES. Then write the new digest here."""
+    modules = ("cpp_build", "headers", "torch_stubs", "triton_build")
+    sources = [(PACKAGE / "workers" / f"{it}.py").read_text() for it in modules]
+    assert digests.short(sources) == "3259c350b1b529cfff95c84e"

@@ -71,8 +71,8 @@ def test_only_secrets_are_hidden():
 
 def test_the_coordinator_is_not_sent_them(tiny_jobs):
     spec = settings.resolve({"store": "memory://me:hunter2@host/store"}).store_spec()
-    order, sidecar = tiny_jobs.order(tiny_jobs.job(7)), Sidecar(SimpleNamespace(send=lambda _: None))
+    request, sidecar = tiny_jobs.request(tiny_jobs.job(7)), Sidecar(SimpleNamespace(send=lambda _: None))
     threading.Thread(target=sidecar._look_up, daemon=True).start()
-    sidecar._inbox.put(Submit(1, order.job, order.destination, order.priority, 60, 1, spec))
+    sidecar._inbox.put(Submit(1, request.job, request.destination, request.priority, 60, 1, spec))
     sent = pickle.dumps(sidecar._outbox.get(timeout=30))
     assert (b"host/store" in sent, b"hunter2" in sent) == (True, False)

@@ -72,7 +72,7 @@ class TinyJobs:
         build = CppBuild({"k.cpp": source}, (CppStep(("-shared", "-fPIC"), ("k.cpp",), (), "k.so", None),))
         return Job(self.toolchain.key(build), f"kernel_{number}", self.toolchain, build)
 
-    def order(self, job, priority=Priority.AWAITED, is_candidate=False, store=None, **settings):
+    def request(self, job, priority=Priority.AWAITED, is_candidate=False, store=None, **settings):
         """Without fallback, unless the test asks for it."""
         settings = {"address": self.address, "fallback": False, **settings}
         if not settings["fallback"]:
@@ -84,8 +84,8 @@ class TinyJobs:
         )
 
     def submit(self, number, fault="", extra="", **how):
-        order = self.order(self.job(number, fault, extra), **how)
-        return registry.client_for(order.settings.cluster).submit(order)
+        request = self.request(self.job(number, fault, extra), **how)
+        return registry.client_for(request.settings.cluster).submit(request)
 
     def runs(self, number=None):
         lines = map(str.split, self._log.read_text().splitlines())
@@ -110,7 +110,7 @@ class TinyJobs:
 def answer(build, timeout_s=120):
     """Wait for the library, load it and call it."""
     build.result(timeout_s)
-    return ctypes.CDLL(os.path.join(build.order.destination.folder, "k.so")).answer()
+    return ctypes.CDLL(os.path.join(build.request.destination.folder, "k.so")).answer()
 
 
 def sidecars(owner=None):

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 
 from raycompile.cluster.sidecar.discovery import NoClusterError, host_and_port
 from raycompile.jobs.protocol import Hello
-from raycompile.system.processes import Helper, tail
+from raycompile.system.processes import Helper, module_starter, tail
 
 _LONGEST_LIFE_S = 60  # The sidecar gives up sooner, and then exits without ending the child.
 
@@ -33,7 +33,9 @@ class Check:
 
     def __init__(self, address: str) -> None:
         self._address = address
-        self._child = Helper(__name__, {**os.environ, "RAY_AUTH_MODE": "disabled"}, runs_user_code=False)
+        self._child = Helper(
+            module_starter(__name__, {**os.environ, "RAY_AUTH_MODE": "disabled"}, runs_user_code=False)
+        )
         self._child.connection.send(address)
 
     def wait(self) -> None:

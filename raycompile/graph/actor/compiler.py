@@ -127,7 +127,7 @@ class GraphCompiler:
             digest = key and key + digests.short((graph.donated, keys.output_notes(graph.module)))
             return PackedGraph(dumped, graph.module.code, digest)
 
-        forward, backward = pack(traced.forward), traced.backward and pack(traced.backward)
+        forward, backward = pack(traced.forward), pack(traced.backward) if traced.backward else None
         packed = graph_tracing.Traced(pickle.dumps(traced.entry), forward, backward, traced.saved)
         return TraceResult(packed, entries.guards_on(sizes), self._paddings)
 

@@ -341,7 +341,7 @@ def _extend(
     tracing: Callable[[], object] | None = None,
 ) -> str:
     """Returns ``key`` with all but the machine's facts. ``tracing`` is given for AOTAutograd's key."""
-    _latest.facts = found = []
+    _latest.facts = found = list[object]()
     _latest.tracing = _latest.obstacle = code = None
     _latest.graph = weakref.ref(getattr(graph, "gm", graph))
     try:

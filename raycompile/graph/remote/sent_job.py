@@ -81,7 +81,7 @@ class SentJob:
 
     def cancel(self) -> None:
         self._compilation.builds.cancel([self.build])
-        shutil.rmtree(self.build.order.destination.folder, ignore_errors=True)
+        shutil.rmtree(self.build.request.destination.folder, ignore_errors=True)
 
     def _send(self, job: Job) -> None:
         self._reported: deque[bytes] = deque()
@@ -105,7 +105,7 @@ class SentJob:
 
     def _take_result(self) -> None:
         self.build.result()
-        result = pickle.loads(Path(self.build.order.destination.folder, results.FILE).read_bytes())
+        result = pickle.loads(Path(self.build.request.destination.folder, results.FILE).read_bytes())
         self.cancel()
         for matmul, pads in result.paddings.items() if isinstance(result, TraceResult) else ():
             self._check_padding(matmul, pads)

@@ -132,7 +132,7 @@ def test_a_result_of_100_mb_arrives(new_cluster, monkeypatch):
     sizes, take = [], SentJob._take_result
 
     def measure(sent):
-        sizes.append(Path(sent.build.order.destination.folder, results.FILE).stat().st_size)
+        sizes.append(Path(sent.build.request.destination.folder, results.FILE).stat().st_size)
         take(sent)
 
     monkeypatch.setattr(SentJob, "_take_result", measure)
