@@ -22,6 +22,7 @@ from raycompile.cut.flow import (
 from raycompile.cut.layouts import layout_of
 from raycompile.cut.writes import Writes
 from raycompile.graph.caching.registered import COLLECTIVES
+from raycompile.torch_api.traits import awaits_a_collective
 
 # These see a tensor's storage or autograd's graph, which differ in a piece, and leave no trace in ATen's.
 _LOOKS_BEHIND_VALUES = {
@@ -67,7 +68,7 @@ def _check_whole(flow: Flow) -> None:
         is_usual = isinstance(example, (torch.Tensor, torch.SymInt)) or "DeviceMesh" in repr(
             type(getattr(example, "real_obj", example))
         )
-        if not is_usual or type(example).__name__ == "AsyncCollectiveTensor":
+        if not is_usual or awaits_a_collective(example):
             raise LeaveWholeError("unusual_input", f"{node.name} is a {type(example).__name__}")
     if any(node.op == "get_attr" for node in flow.results) or flow.module.meta.get("backward_state_attr"):
         raise LeaveWholeError("unknown_side_effect")

@@ -1,9 +1,11 @@
 """Changes a traced piece so that its code fits between its neighbours' as it would within the whole graph."""
 
+import copy
 import itertools
 from collections.abc import Iterable
 
 import torch
+from torch._functorch._aot_autograd.aot_autograd_result import serialize_graph_module
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._prims_common import make_channels_last_strides_for
 from torch.fx import GraphModule, Node
@@ -98,6 +100,8 @@ def _save_images_for_masks(
         forward.module.graph.output_node().replace_input_with(mask, mask.args[0])
         forward.module.recompile()
         backward.module.recompile()
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():  # Compiled autograd runs this copy.
+            entry.serialized_bw_module = serialize_graph_module(copy.deepcopy(backward.module))
 
 
 def _keep_inputs(backward: AtenGraph, positions: Iterable[int]) -> None:

@@ -20,6 +20,7 @@ from raycompile.system import machine
 from raycompile.torch_api.traits import (
     accelerators,
     all_nodes,
+    awaits_a_collective,
     is_from_dynamo,
     runs_collectives,
     tunes_widely,
@@ -140,6 +141,8 @@ def check_form(request: Request) -> None:
         raise CompileHereError("graph_cannot_be_sent", "it is not a plain graph of Dynamo's")
     if context.fakify_first_call:
         raise CompileHereError("graph_cannot_be_sent", "Dynamo has split it for DDP")
+    if any(map(awaits_a_collective, request.inputs)):
+        raise CompileHereError("graph_cannot_be_sent", "an input is the result of an eager collective")
     placeholders = graph.graph.find_nodes(op="placeholder")
     has_own_parts = [*graph.parameters(), *graph.buffers()] or hasattr(graph, "saved_tensors_hooks_pack_0")
     if len(placeholders) != len(request.inputs) or has_own_parts:

@@ -42,7 +42,7 @@ def link(plan: Plan, wiring: Wiring, pieces: Sequence[CompiledPiece]) -> Compile
 
 
 def _link_node(plan: Plan, node: AutogradNode, pieces: Sequence[CompiledPiece], is_last: bool) -> Compiled:
-    code = StraightCode(node, plan.policy.uses_cuda_graphs)
+    code = StraightCode(node, [it.forward for it in pieces], plan.policy.uses_cuda_graphs)
     names = dict(code.constants)
     for call in node.calls:
         piece = pieces[call.number]

@@ -19,6 +19,7 @@ from raycompile.graph.caching.donated_buffers import copy_donated
 from raycompile.link.nodes import AutogradNode, Base
 from raycompile.link.wiring import Call, Value
 from raycompile.torch_api.traits import plain_tensors
+from raycompile.torch_api.types import Boxed
 
 _SEEDS_GENERATOR = "generator_of_seeds"
 
@@ -52,13 +53,15 @@ class Saved(NamedTuple):
 class StraightCode:
     """The code calls ``forward_N`` and ``backward_N`` for the call with the number N."""
 
-    def __init__(self, node: AutogradNode, uses_cuda_graphs: bool) -> None:
+    def __init__(self, node: AutogradNode, codes: Sequence[Boxed], uses_cuda_graphs: bool) -> None:
+        """``codes`` has the forward code of each of the graph's calls."""
+        self._codes = codes
         self._node, self._uses_cuda_graphs = node, uses_cuda_graphs
         made = (value for call in node.calls for value in call.outputs)
         named: list[Value | Base] = [*node.inputs, *made, *node.bases]
         self._names = {it: f"v{n}" for n, it in enumerate(named)}
         self._saved_by: dict[Call, Saved] = {}
-        self._saved_inputs: dict[Value, str] = {}
+        self._saved_inputs: dict[tuple[Value, object], str] = {}
         self._generators = {
             call: [f"generator{call.number}_{n}" for n in range(call.metadata.num_graphsafe_rng_states)]
             for call in node.calls
@@ -92,7 +95,8 @@ class StraightCode:
 
     @property
     def saved_graph_inputs(self) -> set[str]:
-        return {self._saved_inputs[it] for it in self._node.inputs if it in self._saved_inputs}
+        inputs = set(self._node.inputs)
+        return {name for (value, _), name in self._saved_inputs.items() if value in inputs}
 
     def _forward(self) -> Iterable[str]:
         node, names = self._node, self._names
@@ -127,10 +131,14 @@ class StraightCode:
         inputs = [None if it is None else call.inputs[it] for it in call.facts.saved_inputs]
         new = [f"saved{call.number}_{n}" for n in range(len(inputs))]
         names, may_share = list(new), len(Saved.of(call, new).checked)
+        # Around a convolution, Inductor saves a channels-last copy in place of the input itself.
+        strides = getattr(self._codes[call.number], "output_strides", None) or [None] * len(new)
         for position, value in enumerate(inputs[:may_share]):
             # A CUDA graph saves its own copy of an input.
             if value is not None and not value.writers and not self._uses_cuda_graphs:
-                names[position] = self._saved_inputs.setdefault(value, new[position])
+                names[position] = self._saved_inputs.setdefault(
+                    (value, strides[position - len(new)]), new[position]
+                )
         self._saved_by[call] = Saved.of(call, names)
         for known, own in zip(self.saved, self._saved_by[call], strict=True):
             known += (name for name in own if name in new)

@@ -169,7 +169,9 @@ class GraphCompile:
         if self._route.split_for_ddp is not None and waits:
             self._why_whole = None  # Each part is counted.
             return self._route.split_for_ddp()
-        return self._route.as_stock(self.request.graph, self.request.inputs, self._count_why_here)
+        if (why := self._why_here) is not None:
+            log.debug("compiling %s in this process: %s", self.request.name, why)
+        return self._route.as_stock(self.request.graph, self.request.inputs, _counting_once(why))
 
     def _follow(self, plan: Plan) -> None:
         """Start on the pieces of this plan. Those of the last one that it has too go on."""
@@ -210,22 +212,20 @@ class GraphCompile:
             self._pieces = self.dispatch.start({"whole": request})
 
     def _check_traced(self, piece: Piece) -> None:
-        """A job does not say how inputs are views of one another, which matters only for a write."""
+        """A write to inputs that share memory needs guards, which only ``compile_fx`` can give Dynamo."""
         assert piece.entry is not None
         if (meta := piece.entry.runtime_metadata).tokens or meta.num_backward_tokens:
             raise CompileHereError("graph_cannot_be_sent", "it has an operator with an effect")
-        if piece.tracing.job is None:  # It was traced here, or came from a cache.
-            return
         tensors = [part for it in piece.prepared.fake_inputs for part in plain_tensors(it)]
         writes = any(it.mutates_data or it.mutates_metadata for it in meta.input_info)
         if writes and len(storages_of(tensors)) < len(tensors):
             raise CompileHereError("graph_cannot_be_sent", "it writes to an input, and some overlap")
 
-    def _count_why_here(self) -> None:
-        if (why := self._why_here) is not None:
-            log.debug("compiling %s in this process: %s", self.request.name, why)
-            counters.add_reason(why.reason)
-            self._why_here = None
+
+def _counting_once(why: CompileHereError | None) -> Callable[[], None]:
+    """AOTAutograd keeps this function for good, so it must hold nothing of the graph's inputs."""
+    reasons = [] if why is None else [why.reason]
+    return lambda: counters.add_reason(reasons.pop()) if reasons else None
 
 
 def _raise_if_final(error: Exception) -> None:

@@ -242,6 +242,8 @@ class Guard:
     """Kills a process group and removes a folder once closed, or once this process dies, however it dies."""
 
     def __init__(self, group: int, folder: str) -> None:
+        if group <= 1:  # To `kill`, these mean its own group and all of the user's processes.
+            raise ProcessLookupError(f"{group} is no process group")
         command = ["/bin/sh", "-c", _GUARD, "raycompile-guard", str(group), folder]
         shell = subprocess.Popen(
             command,

@@ -32,6 +32,13 @@ def plain_tensors(value: object) -> Iterator[torch.Tensor]:
         yield value
 
 
+def awaits_a_collective(value: Any) -> bool:
+    """Whether it is, or wraps, the result of an eager collective that may still be running."""
+    parts = value.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(value) else ()
+    is_pending = type(value).__name__ == "AsyncCollectiveTensor"
+    return is_pending or any(awaits_a_collective(getattr(value, name)) for name in parts)
+
+
 def example_sizes(sizes: Iterable[int | torch.SymInt]) -> list[int]:
     """The values in the call that was traced. It adds no guard, and raises if one depends on data."""
     return [int(size.node.hint if isinstance(size, torch.SymInt) else size) for size in sizes]

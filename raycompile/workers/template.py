@@ -76,8 +76,9 @@ class Template:
             if fds:
                 socket.send_fds(self._socket, [b"\0"], fds, socket.MSG_NOSIGNAL)
             return self._connection.recv()
-        except EOFError:
-            raise ChildProcessError("the node's template of graph workers has ended") from None
+        except (EOFError, OSError) as error:
+            self._connection.hang_up()  # A late answer must not pass for that to the next question.
+            raise ChildProcessError(f"the node's template of graph workers is gone: {error!r}") from None
 
 
 class _Fork:
@@ -143,7 +144,9 @@ class _Server:
                     connection.send(code)
                 case _:
                     connection.poll(_ANSWER_S)
-                    forks.add(pid := self._fork(*socket.recv_fds(user, 1, 2)[1]))
+                    if len(fds := socket.recv_fds(user, 1, 2)[1]) != 2:
+                        raise EOFError
+                    forks.add(pid := self._fork(*fds))
                     connection.send(pid)
         except (EOFError, OSError):
             self._events.unregister(user)
@@ -189,4 +192,12 @@ def _exit_code(pid: int) -> int | None:
 def main(fd: int) -> None:
     listener = socket.socket(fileno=fd)
     listener.set_inheritable(False)
+    signal.signal(
+        signal.SIGCHLD, signal.SIG_DFL
+    )  # If the user's program ignores it, no child can be awaited.
+    if template := os.fork():  # Ray ends an actor's children with it, but not their children.
+        listener.close()
+        os.waitpid(template, 0)
+        return
+    os.setsid()
     _Server(listener).run()

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -162,6 +164,28 @@ def test_compiled_autograd_takes_it_in(kind, dynamic):
     for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert_close(getattr(found.grad, "b", found.grad), getattr(expected.grad, "b", expected.grad))
     assert (len(graphs), graphs[0].code.count("tanh") + graphs[0].code.count("aten.mm") >= 8) == (1, True)
+
+
+def test_compiled_autograd_takes_in_a_relu_that_ends_a_piece():
+    model = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()) for _ in range(3)))
+    (reference := copy.deepcopy(model))(x := torch.randn(2, 8, 6, 6)).sum().backward()
+    loss = without_codegen(model)(x).sum()
+    with torch._dynamo.compiled_autograd._enable(functools.partial(torch.compile, backend="eager")):
+        loss.backward()
+    assert_close(
+        *([weight.grad for weight in it.parameters()] for it in (model, reference)), atol=1e-4, rtol=1e-4
+    )
+    assert sum(counts()) >= 3
+
+
+@pytest.mark.parametrize("pieces", ["on", "off"])
+def test_the_first_batch_is_not_kept(pieces):
+    compiled, x = without_codegen(Stack(residual), pieces), torch.randn(4, 8)
+    compiled(x).sum().backward()
+    first, x = weakref.ref(x), torch.randn(4, 8)
+    compiled(x).sum().backward()
+    gc.collect()
+    assert first() is None
 
 
 @pytest.fixture

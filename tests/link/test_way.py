@@ -155,6 +155,16 @@ def test_images_cross_cuts_with_their_channels_last(monkeypatch):
     assert linker._define.call_args.args[0].count("memory_format=channels_last") >= 3
 
 
+def test_an_image_that_one_piece_saves_channels_last_and_another_as_it_is():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * x
+
+    model = Model(*(nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()) for _ in range(4)))
+    assert_matches_eager(model, in_pieces, [torch.randn(2, 8, 6, 6)], atol=1e-4, rtol=1e-4)
+    assert counts()[1] >= 1
+
+
 def test_a_piece_lays_images_out_as_the_whole_graph_would(traced_only, monkeypatch):
     """Inductor leaves them alone where convolutions are few among many operators."""
     choices, generate = [], AtenGraph.generate

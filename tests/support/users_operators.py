@@ -33,3 +33,11 @@ def positives(x: torch.Tensor) -> torch.Tensor:
 
 
 positives.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+
+
+@torch.library.custom_op("users::join_first", mutates_args=())
+def join_first(first: list[torch.Tensor], second: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(first)
+
+
+join_first.register_fake(lambda first, second: torch.cat(first))

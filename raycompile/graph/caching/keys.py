@@ -228,6 +228,7 @@ def facts_of_traced(graph: GraphModule, inputs: Sequence[object]) -> Iterator[ob
                 yield _fingerprints(registered.for_operator(operator))
                 rule = getattr(registered.layout_rule(operator), "__name__", None)
                 yield rule, operator in torch.fx.node._side_effectful_functions
+                yield registered.takes_symmetric_memory(operator)
             if is_collective(operator):
                 has_collectives = True
                 yield [groups.get(name) for name in arguments if isinstance(name, str)]

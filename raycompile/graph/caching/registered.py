@@ -139,6 +139,12 @@ def has_own_lowering(operator: object) -> bool:
     return given is not None and not getattr(given, "_is_fallback_handler", False)
 
 
+def takes_symmetric_memory(operator: Any) -> bool:
+    """From torch 2.14 on, a program can have Inductor allocate an operator's arguments there."""
+    entry = torch._library.simple_registry.singleton.find(operator.name())
+    return hasattr(entry, "symm_mem_args") and bool(entry.symm_mem_args.is_registered())
+
+
 def layout_rule(operator: object) -> Callable[..., object] | None:
     """How Inductor lays out that call's arguments. It is the same before and after it has first met one."""
     by_tags = None

@@ -67,7 +67,7 @@ class GraphJobs:
             self._groups = list(dict.fromkeys((*self._groups, *groups.names_in(graph.module))))
             with graph.compiling(context):
                 externals = Externals.of(graph.module, self._groups, context.fake_mode)
-        except LookupError as error:
+        except Exception as error:  # The user's fake kernels run here.
             raise CompileHereError("graph_cannot_be_sent", str(error)) from None
         if self._groups:
             graph = replace(graph, module=groups.with_stand_ins(graph.module, self._groups))

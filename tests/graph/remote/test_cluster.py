@@ -21,7 +21,7 @@ from raycompile.graph.remote.sent_job import SentJob
 from raycompile.jobs.protocol import Progress, Started
 from tests.support import kernels
 from tests.support.checks import assert_all_built_by_actors
-from tests.support.cluster import can_hide_folders, eventually, free_port, named, padded_results, send
+from tests.support.cluster import can_hide_folders, eventually, free_port, padded_results, send
 from tests.support.families import FAMILIES
 from tests.support.pieces import Stack, assert_matches_eager, residual
 
@@ -38,9 +38,9 @@ def train_a_layer():
 
 
 def forks(owner):
-    """Those of the graph actors' workers on a node or cluster. Kernels' builders have no torch."""
-    workers = owner.processes("raycompile.workers")
-    return [it for it in workers if it.parent() in workers and "libtorch" in str(it.memory_maps())]
+    """The running graph jobs on a node or cluster. Above each are the template and its parent."""
+    family = owner.processes("raycompile.workers.template")
+    return [it for it in family if sum(parent in family for parent in it.parents()) == 2]
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_death_in_mid_compile_costs_only_time(new_cluster, on_notice, victim):
         if victim == "node":
             node.kill()
         elif victim == "actor":
-            send(named(forks(node)[0].parents(), "ray::CompileActor"), signal.SIGKILL)
+            send(node.processes("ray::CompileActor"), signal.SIGKILL)
         else:
             send(cluster.processes("ray::Coordinator"), signal.SIGKILL)
 

@@ -51,6 +51,30 @@ def test_the_users_operators(same_code, dynamic):
     assert (raycompile.stats().graphs_remote, raycompile.stats().graphs_ahead) == (1, 1)
 
 
+def test_calls_that_differ_only_in_how_lists_are_divided(same_code):
+    def model(x):
+        return users_operators.join_first([x], [x, x]).sin(), users_operators.join_first([x, x], [x]).sin()
+
+    assert_close(*same_code(lambda backend: torch.compile(model, backend=backend)(torch.ones(4))))
+
+
+def test_the_result_of_an_eager_collective_is_awaited():
+    x = torch.randn(4, 4)
+    found = torch.compile(lambda x: x.sin(), backend="raycompile")(collectives.AsyncCollectiveTensor(x))
+    assert_close(found + 0, x.sin())
+
+
+def test_a_write_to_views_of_one_tensor_keeps_its_guard_on_their_overlap():
+    def update(a, b):
+        return users_operators.transposed_double(a.add_(1) * b, 0)
+
+    compiled = torch.compile(update, backend="raycompile", dynamic=True)
+    for start in (11, 4):
+        ours, eagers = (torch.arange(40.0).view(20, 2) for _ in range(2))
+        found = compiled(ours[2:10], ours[start : start + 8])
+        assert_close(found, update(eagers[2:10], eagers[start : start + 8]))
+
+
 def test_an_operator_whose_result_depends_on_data_stays_here():
     def model(x):
         return users_operators.positives(x).sin().sum()

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raycompile.graph.caching import registered
 from raycompile.graph.remote import target
@@ -77,6 +77,8 @@ def check(graph: GraphModule) -> None:
         for operator in _users(node):
             if registered.has_own_lowering(operator) or operator in decomposition.select_decomp_table():
                 raise LookupError(f"the program has told Inductor how to lower {operator}")
+            if registered.takes_symmetric_memory(operator):
+                raise LookupError(f"{operator} takes symmetric memory")
             if node.target is not operator and node.target not in _FUNCTIONAL_FORMS:
                 raise LookupError(f"{operator} is called through {node.target}")
             if node.meta.get("unbacked_bindings") or effects._get_effect(operator):
@@ -120,7 +122,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             memory -= {it.untyped_storage()._cdata for it in given}
             if len(memory) < len(made) or any(it.storage_offset() for it in made):
                 raise LookupError(f"{operator} returns a view")
-            self.calls.setdefault(operator, {})[_outline((args, kwargs))] = (args, kwargs), result
+            calls = self.calls.setdefault(operator, {})
+            _, earlier = calls.setdefault(_outline((args, kwargs)), ((args, kwargs), result))
+            if _outline(earlier) != _outline(result):
+                raise LookupError(f"{operator} gives different results for arguments that look alike")
         return result
 
 
@@ -132,14 +137,17 @@ def _outline(arguments: object) -> str:
     """All that a fake kernel can see of its arguments. A stride means nothing where the size is 1."""
 
     def form(value: object) -> object:
+        if isinstance(value, (list, tuple)):
+            return list(map(form, value))
+        if isinstance(value, dict):
+            return sorted((name, form(it)) for name, it in value.items())
         if not isinstance(value, torch.Tensor):
             return str(value)
         dims = zip(value.shape, value.stride(), strict=True)
         strides = [stride for size, stride in dims if not statically_known_true(size == 1)]
         return str((list(value.shape), strides, value.dtype, value.device))
 
-    args, kwargs = tree_map(form, arguments)
-    return str((tree_leaves(args), sorted(kwargs.items())))
+    return str(form(arguments))
 
 
 def _replay(behaviour: Behaviour, *args: object, **kwargs: object) -> object:
