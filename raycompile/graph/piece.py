@@ -124,7 +124,7 @@ class Piece:
                 # A backward graph that was sent for other strides than the forward's gets no kernel built.
                 job.follow(starts_kernels=stage is not self.backward or self._corrections is not None)
                 if job.result is not None and stage.code is None:
-                    self._take_result(stage, job.result)
+                    self._on_result(stage, job.result)
             except CompileHereError as error:
                 self._keep_here(stage, error)
 
@@ -237,7 +237,7 @@ class Piece:
         assert self._jobs is not None
         stage.job = SentJob(self._sender, job, stage.estimated_s, self._jobs.to_own_gpu, self._wake)
 
-    def _take_result(self, stage: Stage, result: TraceResult | CodeResult) -> None:
+    def _on_result(self, stage: Stage, result: TraceResult | CodeResult) -> None:
         assert self._jobs is not None
         if stage is self.backward and self._corrections is None:
             return

@@ -13,7 +13,7 @@ from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch._prims_common import clone_preserve_strides
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from raycompile.cut import layouts
+from raycompile.cut import costs, layouts
 from raycompile.cut.flow import tensors_in, value_of
 from raycompile.graph.caching.donated_buffers import copy_donated
 from raycompile.link.nodes import AutogradNode, Base
@@ -157,8 +157,9 @@ class StraightCode:
         results = [it for it in tensors if it.info.base_idx is None and it not in crossing]
         saved = self._saved_by[call]
         saved_tensors = [it for it in (*saved.checked, *saved.unchecked) if it in kept]
+        could_hold = [it for it in written if any(_could_be_view(value, it) for value in crossing)]
         for inputs, names in (
-            (written, map(self._names.get, crossing)),
+            (could_hold, map(self._names.get, crossing)),
             (by_others, [*map(self._names.get, results), *saved_tensors]),
         ):
             if inputs and (listed := _list(names)) != "[]":
@@ -223,6 +224,14 @@ class StraightCode:
     def _constant(self, value: object) -> str:
         self.constants[name := f"constant{len(self.constants)}"] = value
         return name
+
+
+def _could_be_view(value: Value, of: Value) -> bool:
+    """Not if it is too large. That spares each step a look at every batch norm's statistics."""
+    tensor, base = value_of(value.node), value_of(of.node)
+    if any(is_traceable_wrapper_subclass(it) or it._has_symbolic_sizes_strides for it in (tensor, base)):
+        return True
+    return bool(costs.bytes_of(tensor) <= base.untyped_storage().nbytes())
 
 
 def _list(names: Iterable[str | None]) -> str:

@@ -223,7 +223,7 @@ def test_real_models_before_and_after(held, family):
     assert_all_built_by_actors()
 
 
-@pytest.mark.parametrize("interrupted", ["_take_result", "_load"])
+@pytest.mark.parametrize("interrupted", ["_on_result", "_load"])
 def test_a_ctrl_c_that_the_program_survives_leaves_the_compile_going(held, monkeypatch, interrupted):
     def interrupt(*_):
         monkeypatch.setattr(Piece, interrupted, original)
