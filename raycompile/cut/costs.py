@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from raycompile.cut.flow import Flow, name_of, tensors_in, value_of, with_subgraphs
+from raycompile.cut.flow import Flow, name_of, storages_of, tensors_in, value_of, with_subgraphs
 from raycompile.cut.split import Segment
 from raycompile.graph.caching.fingerprint import is_users_code
 from raycompile.graph.caching.registered import is_users_operator
@@ -44,6 +45,8 @@ _PASSES_FOR_A_SUM = 2 / 3
 # In training, batch normalization reads its input twice and writes its result.
 _PASSES_FOR_BATCH_NORM = 3
 
+_MOST_WRAPPING_STEPS = 4
+
 _ALLOWED_LOSS = 0.025
 
 # A symbolic size counts as each of these in turn, since ranks may first see different ones.
@@ -68,12 +71,20 @@ def lost_bytes(
     flow: Flow, cut: int, crossing_bytes: float, symbolic_size: int = _SYMBOLIC_SIZES[-1]
 ) -> float:
     """The memory traffic that a cut adds. A matmul's or a convolution's operand is written anyway."""
-    if cut == len(flow.steps) or name_of(step := flow.steps[cut]) not in _HEAVY:
+    step = next((it for it in flow.steps[cut : cut + _MOST_WRAPPING_STEPS] if not _only_wraps(it)), None)
+    if step is None or name_of(step) not in _HEAVY:
         return _PASSES_WITHIN_A_KERNEL * crossing_bytes
     operands = (value_of(it) for it in map(flow.maker, step.all_input_nodes) if it in flow.position)
     result = next(tensors_in(value_of(step)))
     uncast = [it for it in tensors_in(list(operands)) if it.dtype == result.dtype]
     return max(0.0, crossing_bytes - bytes_of(uncast, symbolic_size))
+
+
+def _only_wraps(step: Node) -> bool:
+    """As ``DTensor.from_local`` does. A cut before it is as good, and spares the linker the wrapping."""
+    if name_of(step) in _HEAVY or not is_traceable_wrapper_subclass(value_of(step)):
+        return False
+    return any(storages_of(value_of(step)) == storages_of(value_of(it)) for it in step.all_input_nodes[:1])
 
 
 def stretches_a_cut(flow: Flow, cut: int, stretch: Segment, uses_cuda_graphs: bool) -> float:

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raycompile.cut import costs, repeats, split
+from raycompile.cut.flow import value_of
 from tests.support.pieces import Stack, plan_for, residual
+from tests.support.ranks import as_rank
 
 
 @given(
@@ -101,3 +103,18 @@ def test_models_of_any_depth_have_the_same_pieces():
 def test_quick_layers_go_several_to_a_piece(monkeypatch):
     monkeypatch.setattr(costs, "_CPU", costs._GPU)
     assert llama_plan(19, 2048, 64).pieces == [0, 1, 1, 2]
+
+
+def test_a_cut_comes_before_a_matmuls_operand_is_wrapped_in_a_dtensor():
+    from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
+
+    def stack(x, weights):
+        for weight in weights:
+            x = torch.matmul(DTensor.from_local(x.sin(), mesh, [Replicate()]), weight).to_local().cos()
+        return x
+
+    with as_rank(0):
+        mesh = DeviceMesh("cpu", list(range(torch.distributed.get_world_size())))
+        weights = [DTensor.from_local(torch.randn(64, 64), mesh, [Replicate()]) for _ in range(5)]
+        layers = plan_for(stack, torch.randn(64, 64), weights).segments[1:-1]
+    assert {type(value_of(it.node)).__name__ for layer in layers for it in layer.outputs} == {"FakeTensor"}
