@@ -14,11 +14,8 @@ def assert_all_built_by_actors(at_least=1, graphs_may_stay_for=()):
 
 def comparable(code):
     """Generated code, without the numbers and paths that differ from one compile to the next."""
-    return re.sub(
-        r"(?m)^# (AOT ID|kernel path|Original path).*|constant_args_idx: \d+|filename=os.path.join\(cache_dir.*",
-        "",
-        code,
-    )
+    comments = r"(?m)^# (AOT ID|kernel path|Original path).*|constant_args_idx: \d+"
+    return re.sub(rf"{comments}|filename=os.path.join\(cache_dir.*", "", code)
 
 
 def assert_same_code(ours, stocks):
