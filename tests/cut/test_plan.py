@@ -94,15 +94,16 @@ def test_models_of_any_depth_have_the_same_pieces():
             for it in dict(zip(plan.pieces, plan.segments, strict=True)).values()
         ]
 
-    shallow, deep = llama_plan(6, 4096, 512), llama_plan(9, 4096, 512)
-    assert (shallow.pieces, deep.pieces) == ([0, *[1] * 6, 2], [0, *[1] * 9, 2])
+    shallow, deep = llama_plan(8, 4096, 512), llama_plan(11, 4096, 512)
+    assert (shallow.pieces, deep.pieces) == ([0, *[1] * 7, 2, 3], [0, *[1] * 10, 2, 3])
     assert pieces(shallow) == pieces(deep)
 
 
 @pytest.mark.slow
 def test_quick_layers_go_several_to_a_piece(monkeypatch):
     monkeypatch.setattr(costs, "_CPU", costs._GPU)
-    assert llama_plan(19, 2048, 64).pieces == [0, 1, 1, 2]
+    monkeypatch.setattr(costs, "_CALL_S", costs._TRAINING_CALL_S)
+    assert llama_plan(9, 2048, 64).pieces == [0, 1, 1, 1, 1, 2]
 
 
 def test_a_cut_comes_before_a_matmuls_operand_is_wrapped_in_a_dtensor():
