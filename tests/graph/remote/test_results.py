@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from types import FunctionType
+from unittest import mock
 
 import pytest
 import torch
@@ -264,7 +265,8 @@ def test_whether_to_pad_is_timed_here_and_a_wrong_guess_is_sent_again(
     monkeypatch.setattr(pad_mm, "get_do_bench", lambda *_: lambda _: next(times))
     monkeypatch.setattr(GraphLowering, "run", None)
     monkeypatch.setattr(GraphLowering, "save_output_code", (modules := []).append)
-    monkeypatch.setattr(torch, "randn", lambda size, dtype, device: torch.empty(size, dtype=dtype))
+    on_cpu = mock.patch.object(torch, "randn", lambda size, dtype, device: torch.empty(size, dtype=dtype))
+    monkeypatch.setattr(padding, "preserve_rng_state", lambda: on_cpu)  # A lasting patch would be in keys.
     fake_gpu.compile_only(kernels.matmul_relu, (2048, 2048), (2048, 5001), dtype=torch.bfloat16)
     assert ("5008" in modules[0]) == padding_is_faster
     assert (raycompile.stats().retries, next(times, None)) == (not padding_is_faster, None)
