@@ -85,7 +85,7 @@ def _run_side(name, backend, side, stocks_caches):
     if side == "by hand":  # Such blocks cannot share CUDA graphs.
         model.model.layers = torch.nn.ModuleList(map(torch.compile, model.model.layers))
     else:
-        compiled = torch.compile(model, backend=backend, mode=workload.mode)
+        compiled = workload.compile(model, backend)
     workload.first_steps(compiled, inputs)
     found = {"seconds": time.perf_counter() - start}
     found["dynamo_s"] = sum(phases["_compile.compile_inner"]) - sum(phases["OutputGraph.call_user_compiler"])
@@ -99,7 +99,7 @@ def _run_side(name, backend, side, stocks_caches):
         os.environ.update(stocks_caches)
         torch._inductor.utils.clear_caches()
         torch._dynamo.pgo.reset_code_state()  # Stock's graphs are to become dynamic when ours did.
-        workload.first_steps(stock := torch.compile(model, backend="inductor", mode=workload.mode), inputs)
+        workload.first_steps(stock := workload.compile(model, "inductor"), inputs)
         found["steps"] = _compare_steps(step, {"stock": stock, side: compiled}, model)
     print(json.dumps(found), flush=True)
     os._exit(0)  # Tearing down a large model takes seconds.

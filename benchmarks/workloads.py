@@ -58,6 +58,28 @@ def _llama_8b_decoding():
     return model, {"input_ids": token, "position_ids": position, "past_key_values": cache}
 
 
+def _fast_decoder():
+    """It decodes the token at position 200. As in gpt-fast, coordinate descent is on for the process."""
+    from benchmarks.fast_decoder import Decoder
+
+    torch._inductor.config.coordinate_descent_tuning = True
+    return Decoder(), {"token": torch.randint(32000, (1, 1)), "position": torch.tensor([200])}
+
+
+def _speedrun():
+    """One sequence of 8,192 tokens, with documents of 500 on average."""
+    from benchmarks.speedrun import END_OF_TEXT, Speedrun
+
+    tokens = torch.randint(50257, (1, 8192)).masked_fill(torch.rand(1, 8192) < 0.002, END_OF_TEXT)
+    return Speedrun(), {"input_ids": tokens, "labels": tokens.roll(-1)}
+
+
+def _muon():
+    from benchmarks.speedrun import muon
+
+    return muon
+
+
 def _llama_with_lora():
     """Adapters on all linear layers, and checkpointing."""
     import peft
@@ -157,6 +179,10 @@ def _one_kernel():
     return _OneKernel(), {"x": torch.randn(1024)}
 
 
+_optimizers = {}
+"""By the compiled model that each belongs to."""
+
+
 @dataclass(frozen=True)
 class Workload:
     make: Callable
@@ -166,6 +192,14 @@ class Workload:
 
     further_lengths: tuple[int, ...] = ()
     """The cold start also takes a step at each of these."""
+    make_optimizer: Callable | None = None
+    """Returns a function for the model's ``update``, which is compiled too."""
+
+    def compile(self, model, backend):
+        compiled = torch.compile(model, backend=backend, mode=self.mode)
+        if self.make_optimizer:
+            _optimizers[compiled] = torch.compile(self.make_optimizer(), backend=backend, dynamic=False)
+        return compiled
 
     def build(self):
         """The model and its keyword arguments."""
@@ -189,8 +223,12 @@ class Workload:
         model.zero_grad()
         with torch.set_grad_enabled(self.trains):
             output = model(**inputs)
+        if isinstance(output, torch.Tensor | tuple):
+            output = _Output(*output) if isinstance(output, tuple) else _Output(output)
         if self.trains:
             output.loss.backward()
+        if model in _optimizers:
+            model.update(_optimizers[model])
         if self.device == "cuda":
             torch.cuda.synchronize()
         logits = output.logits if hasattr(output, "logits") else output.sample
@@ -208,6 +246,8 @@ WORKLOADS = {
     "llama-16-float8": Workload(_llama_with_float8, trains=True),
     "llama-16-tensor-parallel": Workload(_llama_tensor_parallel, trains=True),
     "llama-16-flex": Workload(lambda: _llama(16, attn_implementation="flex_attention"), trains=True),
+    "fast-decoder": Workload(_fast_decoder, trains=False, mode="reduce-overhead"),
+    "speedrun": Workload(_speedrun, trains=True, make_optimizer=_muon),
     "moe": Workload(_moe, trains=True),
     "vit": Workload(lambda: _timm("vit_large_patch16_224"), trains=True),
     "convnext": Workload(lambda: _timm("convnext_base", drop_path_rate=0.2), trains=True),

@@ -235,3 +235,23 @@ def faulty_ptxas(tmp_path, monkeypatch):
             monkeypatch.setenv(variable, str(script))
 
     return install
+
+
+@pytest.fixture
+def timing_log(cluster):
+    from tests.support.fake_timing import TimingLog
+
+    (timing_log := TimingLog(cluster.folder)).reset()
+    yield timing_log
+    timing_log.reset()
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    from torch import distributed
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 2**14)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()

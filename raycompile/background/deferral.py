@@ -20,20 +20,22 @@ def compile_or_defer(call: CallContext, request: Request, route: Route) -> Compi
     if obstacles.may_be_replayed(request.graph):
         checkpoints.replayed_frames.add(CompileContext.current_compile_id().frame_id)
     compile_ = GraphCompile(call, request, route, awaits_backward=True)
-    may_defer = compile_.is_all_with_actors
-    if compile_.is_traced_here:
-        counters.add_reason("background_is_traced_here")
+    if compile_.is_split_by_dynamo:
+        return compile_.finish()
+    may_defer, compiled = compile_.is_all_with_actors or compile_.is_traced_here, None
     if may_defer and (reason := obstacles.find(request.graph, request.inputs, eager_function)):
         counters.add_reason(reason)
         may_defer = False
-    if eager_function is None or compile_.is_left_to_ddp:  # Each of DDP's parts comes here by itself.
+    if eager_function is None:
         return compile_.finish()
+    if may_defer and compile_.is_traced_here:  # The user's code runs within this call, as it does with stock.
+        may_defer = (compiled := compile_.advance(waits=False)) is None
 
     def run_eagerly(*inputs: object) -> Sequence[object]:
         with without_function_modes():
             return eager_function(*inputs)
 
-    code = Swap(call, compile_) if may_defer else compile_.finish()
+    code = Swap(call, compile_) if may_defer else compiled or compile_.finish()
     switch = Switch(run_eagerly, code)
 
     def run(*inputs: object) -> Sequence[object]:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from raycompile.background import pending
+from raycompile.graph.caching import keys, registered
 from raycompile.torch_api.traits import all_steps
 from raycompile.torch_api.types import Compiled
 
@@ -22,7 +24,11 @@ def find(graph: GraphModule, inputs: Sequence[object], eager_function: Compiled 
     has_peers = (
         distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
     )
-    if has_peers and (any(map(_has_gradient_hooks, inputs)) or not _each_output_needs_every_input(graph)):
+    if has_peers and (
+        _may_run_collectives(graph, inputs)
+        or any(map(_has_gradient_hooks, inputs))
+        or not _each_output_needs_every_input(graph)
+    ):
         return "background_ranks_could_differ"
     return None if pending.has_room() else "background_is_full"
 
@@ -43,6 +49,14 @@ def _is_random(node: Node) -> bool:
         if "training" in (given := bound.arguments) and {"p", "dropout_p"} & given.keys():
             return bool(given["training"] and given.get("p", given.get("dropout_p")))
     return "dropout" in name or _RANDOM.search(name) is not None
+
+
+def _may_run_collectives(graph: GraphModule, inputs: Sequence[object]) -> bool:
+    """Compiled code may merge, drop or reorder them. A subclass or an operator may hide some."""
+    return any(map(is_traceable_wrapper_subclass, inputs)) or any(
+        keys.is_distributed(step.target) or registered.is_users_operator(step.target)
+        for step in all_steps(graph)
+    )
 
 
 def _has_gradient_hooks(value: object) -> bool:

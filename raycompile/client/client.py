@@ -129,6 +129,10 @@ class Client:
     def cancel(self, builds: Iterable[Build]) -> None:
         self._events.put(partial(self._on_cancel, list(builds)))
 
+    def answer(self, build: Build, name: str, value: bytes) -> None:
+        """For a job that has asked something. If it is run again, it will ask again."""
+        self._events.put(partial(self._on_answer, build, name, value))
+
     def close(self, wait_s: float) -> None:
         self._events.put(None)
         if self._thread is not None:
@@ -204,6 +208,10 @@ class Client:
             ticket.request = replace(ticket.request, priority=priority)
             if ticket.is_sent:
                 self._cluster.send(protocol.Promote(ticket.id, priority))
+
+    def _on_answer(self, build: Build, name: str, value: bytes) -> None:
+        if (ticket := self._tickets.of(build)) is not None and ticket.is_sent:
+            self._cluster.send(protocol.Answer(ticket.id, name, value))
 
     def _on_cancel(self, builds: list[Build]) -> None:
         for build in builds:

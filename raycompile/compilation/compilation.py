@@ -54,7 +54,8 @@ class Compilation:
         self.idle_work: list[Callable[[], None]] = []
         """Short optional tasks for the compiling thread, to do while it would only wait. None may raise."""
 
-        self._is_for_one_graph = False
+        self.outermost_graph: Compilation | None = None
+        """The compilation of the whole graph that this one is, or is a part of. It lends the GPUs."""
         self._states: dict[type[FeatureState], FeatureState] = {}
         self._users = 0
         self._counting = threading.Lock()
@@ -62,7 +63,7 @@ class Compilation:
     def for_one_graph(self) -> "Compilation":
         """A new compilation, for the graph that Inductor is about to lower. It takes over the idle work."""
         inner = Compilation(self.settings)
-        inner._is_for_one_graph = True
+        inner.outermost_graph = self.outermost_graph if self.is_compiling_a_graph else inner
         inner.store.waits_for_start = self.store.waits_for_start
         inner.idle_work, self.idle_work = self.idle_work, []
         return inner
@@ -70,7 +71,7 @@ class Compilation:
     @property
     def is_compiling_a_graph(self) -> bool:
         """If so, this will close before the graph first runs."""
-        return self._is_for_one_graph and self._users > 0
+        return self.outermost_graph is not None and self._users > 0
 
     def state(self, kind: type[_State]) -> _State:
         if kind not in self._states:

@@ -128,7 +128,7 @@ FEATURES = (
     ),
     Feature(
         "graph_actors",
-        ("graph.remote.gpu_index", "graph.remote.padding"),
+        ("graph.remote.gpu_index", "tuning.padding"),
         "compiling every graph in this process",
         needs=(GRAPH_STAGES, "cpp_kernels"),
     ),

@@ -177,10 +177,10 @@ def foresee_saved_strides(
 
     foreseen = []
     for position, output in enumerate(saved, first_input):
-        printed = _printed(strides := likely(forward.outputs[output]))
-        if printed != _printed(backward.inputs[position].stride()):
+        expected = printed(strides := likely(forward.outputs[output]))
+        if expected != printed(backward.inputs[position].stride()):
             backward.restride_input(position, strides)
-        foreseen.append(SavedTensor(output, position, printed))
+        foreseen.append(SavedTensor(output, position, expected))
     return foreseen
 
 
@@ -198,7 +198,7 @@ def corrections_for(saved: Sequence[SavedTensor], forward_code: Any) -> Correcti
     )
 
 
-def _printed(strides: Sequence[Any]) -> Strides | None:
+def printed(strides: Sequence[Any]) -> Strides | None:
     if any(isinstance(it, torch.SymInt) and free_unbacked_symbols(it) for it in strides):
         return None
     return tuple(

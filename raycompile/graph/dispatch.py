@@ -1,9 +1,10 @@
 """Sees the requests of one call of the backend through, side by side.
 
-This process does whichever is next: start the kernels that actors report, do a stage that no actor can or
-will take, or load code whose kernels are built.
+This process does whichever is next: start the kernels and timings that actors report, do a stage
+that no actor can or will take, or load code whose kernels are built.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -11,7 +12,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from torch._dynamo.convert_frame import compile_lock
 
+from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
+from raycompile.compilation.errors import tuning_may_stop
 from raycompile.graph import idle_setup, library_warmup, placement
 from raycompile.graph.call_context import CallContext
 from raycompile.graph.compiled import CompiledPiece
@@ -20,6 +23,7 @@ from raycompile.graph.remote.sent_job import SentJob
 from raycompile.graph.request import Request
 from raycompile.report import activity
 from raycompile.torch_api.types import Boxed
+from raycompile.tuning import gpu_lease
 
 _LONGEST_SLEEP_S = 0.5
 
@@ -32,7 +36,7 @@ class Dispatch:
         self._idle_work: Iterator[Callable[[], None]] = iter(())
 
         # A backward graph's job outlasts the backend's call, and that call's compilation with it.
-        self._sender = Compilation(call.compilation.settings)
+        self._sender = Compilation(call.compilation.settings).for_one_graph()
         weakref.finalize(self, self._sender.builds.cancel_all).atexit = False
 
     def start(self, requests: Mapping[Hashable, Request]) -> list[Piece]:
@@ -50,6 +54,13 @@ class Dispatch:
         self._idle_work = (call for key in new for call in library_warmup.calls(requests[key].graph))
         return [self._pieces[key] for key in requests]
 
+    @contextlib.contextmanager
+    def lending_the_gpu(self) -> Iterator[None]:
+        """Tuning actors may borrow it within the block, at whose end all that is still open is cancelled."""
+        with self._sender.kept_open(), context.entered(self._sender):
+            yield
+
+    @tuning_may_stop()
     def work(self, stages: Sequence[Stage], waits: bool) -> bool:
         """Returns whether the stages are done. That is always so if it ``waits`` for the cluster."""
         while True:
@@ -63,7 +74,8 @@ class Dispatch:
             elif not waits:
                 return False
             elif (work := next(self._idle_work, None)) is not None:
-                work()
+                with gpu_lease.paused(self._sender):
+                    work()
             elif not idle_setup.do_next(self._queued_s()):
                 self.hurry(stages)
                 with activity.waiting("graph actors"):
@@ -111,7 +123,7 @@ class Dispatch:
             return max(here, key=lambda it: (it.name == "trace", it.estimated_s))
         arrived = [it for it in self._open_stages() if it.job is not None and it.piece.can_finish(it)]
         for stage in (*possible, *arrived):
-            if stage.job is not None and all(build.done() for build in stage.job.kernel_builds):
+            if stage.job is not None and stage.job.has_its_kernels:
                 return stage
         # Loading waits for kernels, and meanwhile those of other graphs could not be started.
         return possible[0] if possible and waits and not self._open_jobs() else None

@@ -270,7 +270,7 @@ class Piece:
         assert isinstance(job.result, CodeResult)
         assert stage.key is not None
         with tracing(self._context), activity.step(f"loading {job.job.name}"):
-            entries.load_code(self._call.compilation, stage.key, stage.code)
+            entries.load_code(self._call.compilation, stage.key, stage.code, job.is_trusted)
             self._make_callable(stage)
         counters.add("graphs_ahead", stage is self.backward)
         if job.result.memory_estimate is not None:

@@ -4,7 +4,6 @@
 """
 
 import operator
-import os
 from collections.abc import Sequence
 
 import torch
@@ -23,8 +22,9 @@ from raycompile.torch_api.traits import (
     awaits_a_collective,
     is_from_dynamo,
     runs_collectives,
-    tunes_widely,
+    times_candidates,
 )
+from raycompile.tuning import fusions
 
 # A round trip takes a few tenths of a second. It must win that back, by sharing or by a second core.
 LEAST_S_IF_ASKED_FOR = 0.5
@@ -38,8 +38,12 @@ _LONGEST_WAIT_S = 10.0
 # Actors that are at work are left this many queued jobs each, since this process must start their kernels.
 _QUEUED_FOR_EACH_ACTOR = 3
 
-# These time kernels, read weights, build a wrapper, or write files as the compile goes.
-_TIMING_OPTIONS = ("benchmark_fusion", "benchmark_combo_kernel", "triton.autotune_at_compile_time")
+# Inductor times kernels for these in ways that an actor cannot ask for.
+_TIMING_OPTIONS = (
+    *("benchmark_combo_kernel", "triton.autotune_at_compile_time", "multi_kernel_hints"),
+    *("pipeline_max_autotune_gemm", "profile_bandwidth_with_do_bench_using_profiling"),
+)
+# These read weights, build a wrapper, or write files as the compile goes.
 _LOCAL_OPTIONS = ("freezing", "cpp_wrapper", "fx_wrapper", "trace.enabled")
 
 _TRACED_HERE = ("flex_attention", "triton_kernel_wrapper")
@@ -92,8 +96,8 @@ def takes_a_job_back(running: int, queued: int) -> bool:
 
 def check_process(compilation: Compilation) -> None:
     """Raises CompileHereError if no job can be sent with the options that are in force."""
-    logs, functorch = torch._logging._internal.log_state, torch._functorch.config
-    if tunes_widely() or any(operator.attrgetter(*_TIMING_OPTIONS)(config)):
+    functorch = torch._functorch.config
+    if _times_in_other_ways():
         raise CompileHereError("graph_needs_timings")
     if (
         any(operator.attrgetter(*_LOCAL_OPTIONS)(config))
@@ -108,11 +112,18 @@ def check_process(compilation: Compilation) -> None:
         raise CompileHereError("graph_option_is_local")
     if config.force_disable_caches or not (config.fx_graph_cache and functorch.enable_autograd_cache):
         raise CompileHereError("graph_caches_are_off")
-    if logs.artifact_names or logs.log_qname_to_level or os.environ.get("TORCH_TRACE"):
-        raise CompileHereError("graph_is_logged")
     settings = compilation.settings
     if not (settings.worker_wait_s or settings.background or _has_spare_cores(compilation)):
         raise CompileHereError("no_spare_core")
+
+
+def _times_in_other_ways() -> bool:
+    if any(operator.attrgetter(*_TIMING_OPTIONS)(config)):
+        return True
+    backends = {it.strip() for it in config.max_autotune_gemm_backends.upper().split(",")}
+    # Without timings of fusions, the scheduler asks how many registers each would spill.
+    is_unusual = not backends <= {"ATEN", "TRITON", "CPP"} or not fusions.times_fusions()
+    return bool(config.max_autotune or config.max_autotune_gemm) and is_unusual
 
 
 def _has_spare_cores(compilation: Compilation) -> bool:
@@ -128,6 +139,8 @@ def check_request(compilation: Compilation, request: Request) -> None:
         raise CompileHereError("graph_has_added_code", f"the compiler has been given {additions[0].place}")
     if trains(request.inputs) and not compilation.settings.backward_ahead:
         raise CompileHereError("backward_ahead_is_off")
+    if times_candidates() and not accelerators(request.graph):
+        raise CompileHereError("graph_needs_timings", "candidates for the CPU are timed on the asker's cores")
     if any(
         it.type != "cuda" or it.index != torch.cuda.current_device() for it in accelerators(request.graph)
     ):
@@ -137,10 +150,9 @@ def check_request(compilation: Compilation, request: Request) -> None:
 def check_form(request: Request) -> None:
     """Raises CompileHereError for a graph that only ``compile_fx`` itself can take from end to end."""
     graph, context = request.graph, TracingContext.try_get()
-    if context is None or not is_from_dynamo(graph) or "cudagraph_annotation" in graph.meta:
+    is_dynamos = context is not None and (is_from_dynamo(graph) or context.fakify_first_call)
+    if not is_dynamos or "cudagraph_annotation" in graph.meta:
         raise CompileHereError("graph_cannot_be_sent", "it is not a plain graph of Dynamo's")
-    if context.fakify_first_call:
-        raise CompileHereError("graph_cannot_be_sent", "Dynamo has split it for DDP")
     if any(map(awaits_a_collective, request.inputs)):
         raise CompileHereError("graph_cannot_be_sent", "an input is the result of an eager collective")
     placeholders = graph.graph.find_nodes(op="placeholder")

@@ -7,11 +7,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from raycompile.report import activity
-from raycompile.torch_api.traits import all_steps
+from raycompile.torch_api.traits import all_steps, tunes_widely
 
 # Rough times for stock's compile, from the sizes of Llama's, GPT-2's and ResNet's graphs.
 _SECONDS_A_STEP = 0.015
 _TRAINING_FACTOR = 3
+_TUNING_FACTOR = 4
 _HEAVY_STEPS = 15
 _HEAVY = ("conv", "batch_norm", "attention")
 
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     def estimated_s(self) -> float:
         """How long stock would take over it."""
         factor = _TRAINING_FACTOR if trains(self.inputs) else 1
+        factor *= _TUNING_FACTOR if tunes_widely() else 1
         return compile_effort(all_steps(self.graph)) * _SECONDS_A_STEP * factor
 
 

@@ -82,9 +82,6 @@ class GraphBuild:
     code: str
     """The graph as Python, for people to read."""
 
-    paddings: tuple[tuple[str, bool], ...] = ()
-    """Matmuls that the asker has timed, and whether to pad each."""
-
     stage: Literal["trace", "forward", "backward"] = "trace"
 
     corrections: tuple[object, ...] = ()
@@ -166,6 +163,8 @@ class Outcome:
 
     batch_size: int = 1
     """How many jobs shared the run. ``seconds`` is one equal share."""
+    may_store: bool = True
+    """False for a graph whose code rests on an untrusted timing."""
 
     @property
     def lane(self) -> str:

@@ -93,6 +93,15 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """For a running job that has asked something in its Progress. The first from any of its askers counts."""
+
+    ticket: int
+    name: str
+    value: bytes
+
+
+@dataclass(frozen=True)
 class CounterUpdate:
     """What was added to the client's counters."""
 
@@ -107,7 +116,7 @@ class Call:
     question: Question[object]
 
 
-Request = StartWorkers | Submit | Promote | Cancel | CounterUpdate | Call
+Request = StartWorkers | Submit | Promote | Cancel | Answer | CounterUpdate | Call
 
 # To the client.
 
@@ -139,7 +148,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Progress:
-    """What a running job has made so far. It is only a head start: the result has all of it too."""
+    """What a running job has made or asked so far. An asker that joins late gets the earlier parts too."""
 
     ticket: int
     parts: tuple[bytes, ...]

@@ -1,5 +1,6 @@
 """A graph's way from Dynamo to a function: cut, trace, check, generate and link."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -20,11 +21,11 @@ from raycompile.graph.dispatch import Dispatch
 from raycompile.graph.piece import Piece, Stage
 from raycompile.graph.placement import CompileHereError
 from raycompile.graph.request import Request
-from raycompile.link import checks
+from raycompile.link import checks, ddp_parts
 from raycompile.link.linker import link
 from raycompile.link.wiring import Wiring
 from raycompile.report.counters import counters
-from raycompile.torch_api.traits import plain_tensors
+from raycompile.torch_api.traits import plain_tensors, times_candidates
 from raycompile.torch_api.types import Compiled
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,13 @@ class GraphCompile:
         self._why_whole: LeaveWholeError | None = None
         self._why_here: CompileHereError | None = None
         self._pieces: list[Piece] = []
+        self._is_part_for_ddp = ddp_parts.is_being_compiled()
 
         # As in stock, a backward graph with dynamic sizes is compiled at once, since it may add guards.
         is_dynamic = any(isinstance(it, torch.SymInt) for it in request.inputs)
         is_eager = torch._functorch.config.force_non_lazy_backward_lowering
-        self._awaits_backward = awaits_backward or is_dynamic or is_eager
+        # Tuning is over before the graph first runs, since it borrows the GPU.
+        self._awaits_backward = awaits_backward or is_dynamic or is_eager or times_candidates()
 
         try:
             if route.may_cut:
@@ -91,8 +94,9 @@ class GraphCompile:
         return any(piece.is_traced_here for piece in self._pieces)
 
     @property
-    def is_left_to_ddp(self) -> bool:
-        return self._plan is None and self._route.split_for_ddp is not None
+    def is_split_by_dynamo(self) -> bool:
+        """Whether it is a DDP model's graph that Dynamo is to split, or one of its parts."""
+        return self._is_part_for_ddp or (self._plan is None and self._route.split_for_ddp is not None)
 
     def forget_real_inputs(self) -> None:
         """For a compile that outlasts the backend's call, and must not keep that call's batch in memory."""
@@ -111,7 +115,8 @@ class GraphCompile:
 
     def finish(self) -> Compiled:
         try:
-            compiled = self.advance(waits=True)
+            with self.dispatch.lending_the_gpu() if times_candidates() else contextlib.nullcontext():
+                compiled = self.advance(waits=True)
         except BaseException:
             self.dispatch.cancel()
             raise
@@ -155,12 +160,8 @@ class GraphCompile:
     def _whole(self, waits: bool) -> Compiled | None:
         if self._pieces:
             try:
-                if not self.dispatch.work([self._pieces[0].tracing], waits):
-                    return None
-                self._check_traced(self._pieces[0])
-                if not self.dispatch.work(self._stages, waits):
-                    return None
-                return self.dispatch.result(self._pieces[0]).as_function()
+                with ddp_parts.unseen_by_dynamo() if self._is_part_for_ddp else contextlib.nullcontext():
+                    return self._as_one_piece(self._pieces[0], waits)
             except Exception as error:
                 _raise_if_final(error)
                 log.debug("compiling %s as stock does", self.request.name, exc_info=True)
@@ -172,6 +173,16 @@ class GraphCompile:
         if (why := self._why_here) is not None:
             log.debug("compiling %s in this process: %s", self.request.name, why)
         return self._route.as_stock(self.request.graph, self.request.inputs, _counting_once(why))
+
+    def _as_one_piece(self, piece: Piece, waits: bool) -> Compiled | None:
+        if not self.dispatch.work([piece.tracing], waits):
+            return None
+        self._check_traced(piece)
+        if not self.dispatch.work(self._stages, waits):
+            return None
+        if self._is_part_for_ddp:
+            ddp_parts.check_strides(self.request, piece)
+        return self.dispatch.result(piece).as_function()
 
     def _follow(self, plan: Plan) -> None:
         """Start on the pieces of this plan. Those of the last one that it has too go on."""

@@ -63,6 +63,11 @@ def tunes_widely() -> bool:
     return any(getattr(config, name) for name in _WIDE_TUNING)
 
 
+def times_candidates() -> bool:
+    """Whether Inductor's options have it time kernels as it compiles a graph."""
+    return tunes_widely() or bool(config.benchmark_fusion)
+
+
 def runs_collectives() -> bool:
     """Whether the compile itself runs any. A rank that skipped it would leave the others waiting."""
     return bool(

@@ -10,15 +10,15 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.context import bound
 from raycompile.compilation.futures import KernelFuture, PromotableFuture, building_candidates
@@ -139,31 +139,50 @@ def _keys(kernel: CachingAutotuner) -> tuple[str, str]:
     return key, f"{key} depends on data"
 
 
+class MadeUpInputs(NamedTuple):
+    """What only codegen knows of a kernel's inputs."""
+
+    dependence: str
+    """On data, as ``_dependence_on_data`` gives it."""
+    source: str
+    """It defines ``get_args``, if the kernel can be timed on what that returns."""
+
+    @classmethod
+    def of(cls, generator: Any) -> "MadeUpInputs":
+        if (dependence := _dependence_on_data(generator)) == "more":
+            return cls(dependence, "")
+        imports, code = generator.imports_for_benchmark_kernel(), generator.codegen_kernel_benchmark(0)
+        return cls(dependence, f"\n{imports}{code.getvalue()}")
+
+
+def searching(inputs: Callable[[], MadeUpInputs]) -> AbstractContextManager[None]:
+    """Within the block, a kernel that is sent out is also searched, if it can be."""
+    return bound(triton_hooks.submitter, lambda *args: _submit_and_search(inputs, *args))
+
+
+def _submit_and_search(
+    inputs: Callable[[], MadeUpInputs], compilation: Compilation, kernel: CachingAutotuner
+) -> PromotableFuture:
+    try:
+        if _may_search(compilation, kernel):
+            dependence, source = inputs()
+            if dependence != "none":
+                compilation.store.put("tuning", _keys(kernel)[1], dependence.encode())
+            if _is_worth_it(kernel, dependence) and (
+                decision := config_search.start(compilation, kernel, source)
+            ):
+                return _SearchedKernel(compilation, kernel, decision, is_final=dependence == "none")
+            return _submit_with_guesses(compilation, kernel)
+    except Exception:  # The kernel is then tuned at its first launch.
+        log.debug("cannot tune a kernel ahead", exc_info=True)
+    return triton_hooks.submit_kernel(compilation, kernel)
+
+
 def _define_kernel(
     original: Callable[..., Any], backend: Any, src_code: str, node_schedule: Any, kernel: Any
 ) -> Any:
     """Codegen sends the kernel out within this call, while it still knows the kernel's inputs."""
-
-    def inputs() -> str:
-        return f"\n{kernel.imports_for_benchmark_kernel()}{kernel.codegen_kernel_benchmark(0).getvalue()}"
-
-    def submit(compilation: Compilation, loaded: Any) -> PromotableFuture:
-        try:
-            if _may_search(compilation, loaded):
-                if (dependence := _dependence_on_data(kernel)) != "none":
-                    compilation.store.put("tuning", _keys(loaded)[1], dependence.encode())
-                if _is_worth_it(loaded, dependence) and (
-                    decision := config_search.start(compilation, loaded, inputs)
-                ):
-                    return _SearchedKernel(compilation, loaded, decision, is_final=dependence == "none")
-                return _submit_with_guesses(compilation, loaded)
-        except Exception:  # The kernel is then tuned at its first launch.
-            log.debug("cannot tune a kernel ahead", exc_info=True)
-        return triton_hooks.submit_kernel(compilation, loaded)
-
-    if context.current() is None:
-        return original(backend, src_code, node_schedule, kernel)
-    with bound(triton_hooks.submitter, submit):
+    with searching(partial(MadeUpInputs.of, kernel)):
         return original(backend, src_code, node_schedule, kernel)
 
 

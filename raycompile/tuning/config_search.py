@@ -133,8 +133,8 @@ class Lookahead:
         self._compilation.builds.cancel(unwanted)
 
 
-def start(compilation: Compilation, kernel: CachingAutotuner, inputs: Callable[[], str]) -> Decision | None:
-    """Search on a tuning actor, on random inputs. ``inputs`` gives any source that ``get_args`` needs.
+def start(compilation: Compilation, kernel: CachingAutotuner, inputs: str) -> Decision | None:
+    """Search on a tuning actor, on random inputs. ``inputs`` is any source that ``get_args`` needs.
 
     The decision resolves to a SearchResult.
     """
@@ -142,7 +142,7 @@ def start(compilation: Compilation, kernel: CachingAutotuner, inputs: Callable[[
         return None
     if (name := tuning_keys.search_key(lease.environment_key, kernel)) in compilation.state(Decisions).by_key:
         return compilation.state(Decisions).by_key[name]
-    search = _Search(compilation, kernel, source_of(kernel) + for_gpu_0(inputs()))
+    search = _Search(compilation, kernel, source_of(kernel) + for_gpu_0(inputs))
     return Decision(compilation, lease, name, kernel.fn.__name__, search.run).start(search.first_builds)
 
 

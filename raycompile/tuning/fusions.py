@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch._inductor import config, ir
@@ -23,7 +23,7 @@ from raycompile.tuning.decision import Decision, Decisions, TimeItHereError, dec
 
 log = logging.getLogger(__name__)
 
-_SPILLS_ALLOWED = 8
+SPILLS_ALLOWED = 8
 
 
 class _NodesTimedAhead(FeatureState):
@@ -34,12 +34,12 @@ class _NodesTimedAhead(FeatureState):
         """The sizes and operators of the scheduler's nodes that have been sent to be timed alone."""
 
 
-def _times_fusions() -> bool:
+def times_fusions() -> bool:
     is_renamed = "benchmark_template_fusion" in config._config
     return bool(config.benchmark_template_fusion if is_renamed else config.benchmark_epilogue_fusion)
 
 
-def _start(compilation: Compilation, module: Any, spills_allowed: int = _SPILLS_ALLOWED) -> Decision | None:
+def _start(compilation: Compilation, module: Any, spills_allowed: int = SPILLS_ALLOWED) -> Decision | None:
     """Time a module that the scheduler has made to be timed, after its kernel's search if it has one."""
     kernel = module.triton_
     if not triton_builds.can_send(compilation, kernel) or not (
@@ -51,9 +51,7 @@ def _start(compilation: Compilation, module: Any, spills_allowed: int = _SPILLS_
     if key in compilation.state(Decisions).by_key:
         return compilation.state(Decisions).by_key[key]
     configs = kernel.configs or [result.config for result in kernel.compile_results]
-    inner = (
-        config_search.start(compilation, kernel, lambda: "") if config_search.is_searchable(kernel) else None
-    )
+    inner = config_search.start(compilation, kernel, "") if config_search.is_searchable(kernel) else None
     if inner is None and len(configs) != 1:
         return None
     with building_candidates():
@@ -81,7 +79,7 @@ def _start(compilation: Compilation, module: Any, spills_allowed: int = _SPILLS_
     return Decision(compilation, lease, key, "a fusion", time).start(builds, [inner] if inner else [])
 
 
-def _try_to_start(compilation: Compilation, module: Any, *args: int) -> Decision | None:
+def try_to_start(compilation: Compilation, module: Any, *args: int) -> Decision | None:
     try:
         return _start(compilation, module, *args)
     except Exception:  # Inductor repeats this step, and raises the error itself.
@@ -90,44 +88,45 @@ def _try_to_start(compilation: Compilation, module: Any, *args: int) -> Decision
 
 
 def _possible_fusions(original: Callable[..., Any], scheduler: Any, *args: object, **kwargs: object) -> Any:
-    """For each pair that has a template, the scheduler will stop to tune and time the other node alone."""
     pairs = original(scheduler, *args, **kwargs)
-    compilation = context.current()
-    if compilation is not None and not compilation.is_serial and _times_fusions():
-        for pair in pairs:
-            others = [node for node in pair if not node.is_template()]
-            if len(others) == 1 and any(
-                isinstance(node.get_template_node(), ir.MultiTemplateBuffer) for node in pair
-            ):
-                _start_alone(compilation, scheduler, others[0].get_nodes())
+    if (compilation := context.current()) is not None and not compilation.is_serial:
+        for module in timed_alone(scheduler, pairs, compilation.state(_NodesTimedAhead).outlines):
+            try_to_start(compilation, module)
     return pairs
 
 
-def _start_alone(compilation: Compilation, scheduler: Any, nodes: Sequence[Any]) -> None:
-    try:
-        # Generating code is slow, and each layer of a model would give the same.
-        outline = repr(
-            [(node.group, sorted(str(origin.target) for origin in node.node.origins)) for node in nodes]
-        )
-        if (
-            outline not in (seen := compilation.state(_NodesTimedAhead).outlines)
-            and nodes[0].get_device().type == "cuda"
+def timed_alone(scheduler: Any, pairs: Sequence[Any], seen: set[str]) -> Iterator[Any]:
+    """For each pair that has a template, the scheduler will stop to tune and time the other node alone.
+
+    These are the modules that it will time. ``seen`` has the outlines of the nodes so far.
+    """
+    for pair in pairs if times_fusions() else ():
+        others = [node for node in pair if not node.is_template()]
+        if len(others) != 1 or not any(
+            isinstance(it.get_template_node(), ir.MultiTemplateBuffer) for it in pair
         ):
-            seen.add(outline)
-            _start(
-                compilation,
-                PyCodeCache.load(scheduler.generate_kernel_code_from_nodes(nodes, benchmark_kernel=True)),
+            continue
+        try:
+            nodes = others[0].get_nodes()
+            # Generating code is slow, and each layer of a model would give the same.
+            outline = repr(
+                [(it.group, sorted(str(origin.target) for origin in it.node.origins)) for it in nodes]
             )
-    except Exception:  # This was only a head start.
-        log.debug("cannot time %s ahead", nodes, exc_info=True)
+            if outline not in seen and nodes[0].get_device().type == "cuda":
+                seen.add(outline)
+                yield PyCodeCache.load(
+                    scheduler.generate_kernel_code_from_nodes(nodes, benchmark_kernel=True)
+                )
+        except Exception:  # This was only a head start.
+            log.debug("cannot time %s ahead", others, exc_info=True)
 
 
 def _compile_kernel(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """The scheduler builds a fusion in order to time it later, and does not fuse if that fails."""
     with building_candidates():
         future, module = original(*args, **kwargs)
-    if (compilation := context.current()) is not None and (_times_fusions() or config.benchmark_fusion):
-        _try_to_start(compilation, module)
+    if (compilation := context.current()) is not None and (times_fusions() or config.benchmark_fusion):
+        try_to_start(compilation, module)
     return future, module
 
 
@@ -143,14 +142,14 @@ def _time_module(
     original: Callable[..., tuple[float, str]],
     backend: Any,
     mod: Any,
-    n_spills_threshold: int = _SPILLS_ALLOWED,
+    n_spills_threshold: int = SPILLS_ALLOWED,
     *args: object,
     **kwargs: object,
 ) -> tuple[float, str]:
     compilation = context.current()
     if compilation is None or compilation.is_serial or mod.triton_.device_props.type != "cuda":
         return original(backend, mod, n_spills_threshold, *args, **kwargs)
-    decision = _try_to_start(compilation, mod, n_spills_threshold)
+    decision = try_to_start(compilation, mod, n_spills_threshold)
     if decision is not None:
         decision.promote()
         compilation.do_idle_work(until=decision.done)

@@ -150,6 +150,11 @@ class _Leases(FeatureState):
             self.by_gpu.popitem()[1].close()
 
 
+def _leases(compilation: Compilation) -> dict[int, GpuLease]:
+    """A process has one loan of a GPU at a time, which lasts until all of the graph's pieces are done."""
+    return (compilation.outermost_graph or compilation).state(_Leases).by_gpu
+
+
 def for_gpu(compilation: Compilation, index: int | None) -> GpuLease | None:
     """The lease on the GPU with this index, or None if no tuning actor may be used now."""
     if not compilation.is_compiling_a_graph or compilation.is_timing or compilation.is_serial:
@@ -157,7 +162,7 @@ def for_gpu(compilation: Compilation, index: int | None) -> GpuLease | None:
     if torch.version.hip or torch.cuda.is_current_stream_capturing():
         return None
     index = torch.cuda.current_device() if index is None else index
-    if index not in (leases := compilation.state(_Leases).by_gpu):
+    if index not in (leases := _leases(compilation)):
         leases[index] = GpuLease(compilation, index)
     return leases[index]
 
@@ -166,7 +171,7 @@ def for_gpu(compilation: Compilation, index: int | None) -> GpuLease | None:
 def paused(compilation: Compilation) -> Iterator[None]:
     """For a timing in this process. No actor borrows its GPUs meanwhile."""
     with contextlib.ExitStack() as stack:
-        for lease in list(compilation.state(_Leases).by_gpu.values()):
+        for lease in list(_leases(compilation).values()):
             stack.enter_context(lease.paused())
         stack.callback(setattr, compilation, "is_timing", compilation.is_timing)
         compilation.is_timing = True

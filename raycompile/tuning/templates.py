@@ -3,16 +3,12 @@
 import concurrent.futures
 import enum
 import logging
-import math
-import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch._inductor import config, select_algorithm
-from torch._inductor.autotune_process import ExternKernelGPUBenchmarkRequest, TritonGPUBenchmarkRequest
-from torch._inductor.codecache import PyCodeCache
 
 from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation, FeatureState
@@ -20,21 +16,17 @@ from raycompile.compilation.context import bound
 from raycompile.compilation.errors import StopTuning
 from raycompile.compilation.futures import KernelFuture, building_candidates
 from raycompile.errors import RaycompileError
-from raycompile.jobs.protocol import Priority
-from raycompile.jobs.trial import Method, Trial
-from raycompile.kernels import triton_builds
-from raycompile.kernels.triton_builds import Binary
 from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.report.write_recording import recorder
 from raycompile.torch_api.hook import Hook
 from raycompile.torch_api.types import ChoiceCaller
-from raycompile.tuning import config_search, gpu_lease, tuning_keys
-from raycompile.tuning.decision import Decision, Decisions, TimeItHereError, decide_here
+from raycompile.tuning import candidates, gpu_lease, tuning_keys
+from raycompile.tuning.candidates import Candidate
+from raycompile.tuning.decision import Decision, Decisions, decide_here
 
 log = logging.getLogger(__name__)
 
-_SLOW_TILE = 2048
 
 # Why the choice at hand cannot be timed on an actor, if so.
 _obstacle: ContextVar[str | None] = ContextVar("raycompile_obstacle", default="cannot_be_sent")
@@ -55,29 +47,13 @@ class CandidatesStarted(BaseException):
     """Ends such a lowering. It is no Exception, so that Inductor lets it through."""
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    """One candidate. ATen's have no kernel and nothing to build."""
-
-    name: str
-    request: Any
-    kernel: Any = None
-    binary: Binary | None = None
-
-    def identity(self) -> object:
-        if self.binary is not None:  # Its sizes and strides are in its source, or among these arguments.
-            return self.binary.hash, self.request.extra_args
-        metas = [*self.request.input_tensor_meta, self.request.output_tensor_meta]
-        return self.name, [(meta.dtype, meta.sizes, meta.strides, meta.offset) for meta in metas]
-
-
 @dataclass
 class ChoiceSet:
     """The candidates of one choice, by their ``hash_key``. The same GEMM in a later layer has the same."""
 
     members: set[str]
 
-    candidates: dict[str, _Candidate]
+    candidates: dict[str, Candidate]
     """The members that we know how to build and time."""
 
     obstacle: str | None
@@ -95,105 +71,24 @@ class _ChoiceSets(FeatureState):
         """By Inductor's name for the operator, and its key for the inputs."""
 
 
-def _priority(choice: ChoiceCaller) -> Priority:
-    """ptxas takes many times longer when each thread holds a large part of the accumulator."""
-    tile = re.findall(r"\bBLOCK_[MN]=(\d+)", choice.description)
-    return (
-        Priority.SLOW if math.prod(map(int, tile)) >= _SLOW_TILE * choice.bmreq.num_warps else Priority.NEEDED
-    )
-
-
-def _start_candidate(compilation: Compilation, choice: ChoiceCaller, is_early: bool) -> _Candidate | None:
-    # A subgraph's request cannot even be looked at.
-    if not isinstance(choice, (select_algorithm.ExternKernelCaller, select_algorithm.TritonTemplateCaller)):
-        return None
-    request = choice.bmreq
-    if type(request) is ExternKernelGPUBenchmarkRequest and request.output_tensor_meta:
-        return _Candidate(choice.hash_key(), request)
-    if type(request) is not TritonGPUBenchmarkRequest:
-        return None
-    try:
-        module = PyCodeCache.load_by_key_path(request.module_cache_key, request.module_path)
-        kernel = getattr(module, request.kernel_name)
-        if not triton_builds.can_send(compilation, kernel):
-            return None
-        (only_config,) = kernel.configs or [result.config for result in kernel.compile_results]
-        priority = Priority.SPECULATIVE if is_early else _priority(choice)
-        with building_candidates():
-            binary = triton_builds.start(compilation, kernel, only_config, priority)
-    except Exception:  # Inductor repeats this step, and raises the error itself.
-        log.debug("cannot make a job of %s", choice, exc_info=True)
-        return None
-    return _Candidate(choice.description, request, kernel, binary)
-
-
 def _start(
     compilation: Compilation, name: str, choices: Sequence[ChoiceCaller], ahead: Ahead | None
 ) -> ChoiceSet:
     # Builds for the backward graph must go on after the forward graph's compilation has closed.
     builder = Compilation(compilation.settings) if ahead is Ahead.TUNING else compilation
-    started = {it.hash_key(): _start_candidate(builder, it, is_early=ahead is not None) for it in choices}
-    candidates = {key: candidate for key, candidate in started.items() if candidate}
-    choice_set = ChoiceSet(set(started), candidates, _obstacle.get())
+    requests = {it.hash_key(): candidates.request_of(it) for it in choices}
+    started = {key: it and candidates.start(builder, *it, ahead is not None) for key, it in requests.items()}
+    choice_set = ChoiceSet(set(started), {key: it for key, it in started.items() if it}, _obstacle.get())
     if ahead is Ahead.BUILDS:
         return choice_set
-    if len(candidates) < len(choice_set.members) or getattr(choices[0], "_benchmark_with_cudagraphs", False):
+    if not all(started.values()) or getattr(choices[0], "_benchmark_with_cudagraphs", False):
         return replace(choice_set, obstacle="cannot_be_sent")
     if (lease := gpu_lease.for_gpu(compilation, choices[0].layout.device.index)) is None:
         return replace(choice_set, obstacle="no_tuning_actor")
-    choice_set.key = tuning_keys.key(
-        lease.environment_key, "template", [candidate.identity() for candidate in candidates.values()]
-    )
+    choice_set.key = candidates.key(lease.environment_key, in_order := list(choice_set.candidates.values()))
     if choice_set.obstacle is None:
-        builds = [candidate.binary.build for candidate in candidates.values() if candidate.binary]
-        decision = Decision(
-            compilation, lease, choice_set.key, name, lambda it: _time_all(it, list(candidates.values()))
-        )
-        decision.is_speculative = ahead is not None
-        choice_set.decision = compilation.state(Decisions).by_key.get(choice_set.key) or decision.start(
-            filter(None, builds)
-        )
+        choice_set.decision = candidates.decide(compilation, lease, name, in_order, ahead is not None)
     return choice_set
-
-
-def _time_all(decision: Decision, candidates: Sequence[_Candidate]) -> list[float]:
-    """Each candidate is timed as soon as it is built. One that fails takes infinitely long."""
-    trials = {}
-    index_of_build = {
-        candidate.binary and candidate.binary.build: index for index, candidate in enumerate(candidates)
-    }
-    ready = [
-        index
-        for index, candidate in enumerate(candidates)
-        if not (candidate.binary and candidate.binary.build)
-    ]
-
-    def start(index: int) -> None:
-        candidate, trial = candidates[index], Trial(Method.REQUEST)
-        if candidate.binary is not None:
-            source, function = config_search.source_of(candidate.kernel), candidate.kernel.fn.__name__
-            trial = replace(trial, source=source, function=function, entry=candidate.binary.entry)
-        trials[index] = decision.start_trial(trial, candidate.request)
-
-    for index in ready:
-        start(index)
-    for build in concurrent.futures.as_completed(filter(None, index_of_build)):
-        if decision.is_built(build):  # type: ignore[arg-type]
-            start(index_of_build[build])  # type: ignore[index]
-    timings = [math.inf] * len(candidates)
-    for index, trial in trials.items():
-        timings[index] = decision.timing(trial, candidates[index].name).ms
-    # ATen failing, or every kernel being refused, says more of that GPU than of the candidates.
-    failed = [candidates[index] for index in trials if math.isinf(timings[index])]
-    kernels = [candidates[index] for index in trials if candidates[index].binary]
-    refused = [
-        candidate for candidate in failed if candidate.binary and candidate.name not in decision.unsafe
-    ]
-    if any(candidate.binary is None for candidate in failed) or 0 < len(kernels) == len(refused):
-        if len(decision.unsafe) == len(trials):
-            decision.unsafe.clear()
-        raise TimeItHereError("tuning_actor_failed", "its candidates do not run on the tuning actor")
-    return timings
 
 
 def _select(
@@ -249,8 +144,8 @@ def _make_precompile_fn(
         choice_sets.append(choice_set := _start(compilation, name, choices, ahead))
     if ahead:
         raise CandidatesStarted
-    candidates = choice_set.candidates if choice_set else {}
-    others = [choice for choice in choices if choice.hash_key() not in candidates]
+    ours = choice_set.candidates if choice_set else {}
+    others = [choice for choice in choices if choice.hash_key() not in ours]
     return original(cache, others, name, inputs_key, *args, **kwargs)
 
 
@@ -311,8 +206,8 @@ def _await_builds(compilation: Compilation, choice_set: ChoiceSet, choices: Sequ
         if candidate := choice_set.candidates.get(choice.hash_key()):
             if choice_set.decision and candidate.name in choice_set.decision.unsafe:
                 choice.mark_failed()
-            elif candidate.binary and candidate.binary.build:
-                started.append((choice, future := KernelFuture(compilation, None, [candidate.binary.build])))
+            elif candidate.build:
+                started.append((choice, future := KernelFuture(compilation, None, [candidate.build])))
                 future.promote()
     for done in activity.each_awaited("builds", concurrent.futures.as_completed(it for _, it in started)):
         if isinstance(error := done.exception(), StopTuning):

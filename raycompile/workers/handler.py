@@ -60,6 +60,8 @@ class Handler(abc.ABC):
 
         self.report: Callable[[bytes], None] = lambda part: None
         """Tells the job's askers of a part that is ready before the rest."""
+        self.await_answer: Callable[[str], bytes | None] = lambda name: None
+        """Waits for an asker's answer to the question of that name. A replay has no asker, and gets None."""
 
         self.lasting_temp = Path(tempfile.gettempdir())
         """The machine's own temp folder, for files that outlive this worker."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import resource
 import sys
@@ -14,6 +15,11 @@ from raycompile.workers.handler import Handler, start_handler
 
 def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def _await_answer(owner: Connection, name: str) -> bytes:
+    owner.send(name)
+    return bytes(owner.recv())
 
 
 def main(fd: int, handler: Handler | None = None) -> None:
@@ -32,7 +38,7 @@ def main(fd: int, handler: Handler | None = None) -> None:
             handler.work_in(setup.scratch)
         if setup.kind != "tuning":
             lower_priority()  # A driver or a timer on the same cores is the critical path.
-        handler.report = owner.send
+        handler.report, handler.await_answer = owner.send, functools.partial(_await_answer, owner)
         owner.send(None)
         while True:
             outcome, packed = handler.do(owner.recv())

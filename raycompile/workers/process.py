@@ -9,18 +9,16 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.toolchain import MismatchError, Toolchain
 from raycompile.system.processes import Guard, Helper, describe_exit, module_starter, start_thread, tail
 from raycompile.workers.handler import START_TIMEOUT_S, Setup, build_environment
+from raycompile.workers.mailbox import Mailbox
 from raycompile.workers.template import Template
 
 # LLVM's heap only grows, so a child is replaced once it has grown this much since its first job.
 _MAX_GROWTH_BYTES = 32 * 2**20
-
-OnPart = Callable[[bytes], None]
 
 
 class BuilderError(Exception):
@@ -51,18 +49,20 @@ class _Child:
         self.is_ready = False
         self.first_size: int | None = None
 
-    def call(self, message: object, timeout_s: float, on_part: OnPart | None = None) -> object:
-        """The time starts again with each part that the child reports."""
+    def call(self, message: object, timeout_s: float, mailbox: Mailbox | None = None) -> object:
+        """The time starts again with each part that the child reports, and each answer that it gets."""
         self._helper.output.truncate(0)
-        connection = self._helper.connection
+        connection, mailbox = self._helper.connection, mailbox or Mailbox()
         connection.deadline = time.monotonic() + timeout_s
         try:
             connection.send(message)
-            while isinstance(answer := connection.recv(), bytes):
+            while isinstance(received := connection.recv(), bytes | str):
+                if isinstance(received, bytes):
+                    mailbox.put_part(received)
+                else:
+                    connection.send(mailbox.await_answer(received, timeout_s))
                 connection.deadline = time.monotonic() + timeout_s
-                if on_part is not None:
-                    on_part(answer)
-            return answer
+            return received
         except TimeoutError:
             raise BuilderError(Verdict.TIMED_OUT, tail(self._helper.output)) from None
         except (EOFError, OSError):
@@ -127,7 +127,7 @@ class Builder:
             return Outcome(Verdict.LOST, self._host, detail=f"The builder did not start. {error}")
         return None
 
-    def build(self, job: Job, timeout_s: float, on_part: OnPart | None = None) -> tuple[Outcome, bytes]:
+    def build(self, job: Job, timeout_s: float, mailbox: Mailbox | None = None) -> tuple[Outcome, bytes]:
         """The outcome, and the archive of the job's files."""
         if problem := self.prepare(has_job=True):
             return problem, b""
@@ -135,7 +135,7 @@ class Builder:
         assert child is not None
         start = time.monotonic()
         try:
-            answer = child.call(job, timeout_s, on_part)
+            answer = child.call(job, timeout_s, mailbox)
         except BuilderError as error:
             self._end_child()
             return Outcome(error.verdict, self._host, time.monotonic() - start, str(error)), b""

@@ -45,9 +45,9 @@ def use_sidecar(tiny_jobs, monkeypatch):
     def use(source):
         (tiny_jobs.folder / "other_sidecar.py").write_text(source)
         monkeypatch.syspath_prepend(tiny_jobs.folder)
-        start = sidecar_process.Helper
+        starter = sidecar_process.module_starter
         monkeypatch.setattr(
-            sidecar_process, "Helper", lambda _module, *args, **_how: start("other_sidecar", *args)
+            sidecar_process, "module_starter", lambda _, env, **__: starter("other_sidecar", env)
         )
 
     return use

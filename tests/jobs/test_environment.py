@@ -133,14 +133,14 @@ def test_so_is_each_that_steers_how_its_libraries_decompose_an_operator():
 
 def test_a_secret_that_looks_like_a_compilers_variable_is_in_no_toolchain(monkeypatch):
     pytest.importorskip("triton")
-    from raycompile.graph.remote import graph_jobs as jobs
+    from raycompile.graph.remote import actors_toolchain
     from raycompile.kernels import triton_jobs
 
     for name, value in {**SECRETS, "TRITON_DEBUG": "1", "TORCH_LINEAR_FLATTEN_3D": "1"}.items():
         monkeypatch.setenv(name, value)
     for toolchain, needed in [
         (triton_jobs.toolchain(), "TRITON_DEBUG"),
-        (jobs.toolchain(None), "TORCH_LINEAR_FLATTEN_3D"),
+        (actors_toolchain.describe(None), "TORCH_LINEAR_FLATTEN_3D"),
     ]:
         assert (needed in dict(toolchain.env), "hunter2" in repr(toolchain)) == (True, False)
 

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -186,15 +186,6 @@ def test_the_first_batch_is_not_kept(pieces):
     compiled(x).sum().backward()
     gc.collect()
     assert first() is None
-
-
-@pytest.fixture
-def one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 2**14)
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    yield
-    distributed.destroy_process_group()
 
 
 @pytest.mark.usefixtures("one_rank")

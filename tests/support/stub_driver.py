@@ -56,9 +56,9 @@ def main(folder, family, *extras):
         fake_gpu.set_device(patch, index)
         with FakeTensorMode(allow_non_fake_inputs=True):
             weights = {
-                name: _on_gpu(it, index) for name, it in (*model.named_parameters(), *model.named_buffers())
+                name: on_gpu(it, index) for name, it in (*model.named_parameters(), *model.named_buffers())
             }
-            fakes = {name: _on_gpu(it, index) for name, it in inputs.items()}
+            fakes = {name: on_gpu(it, index) for name, it in inputs.items()}
         patch.setattr(GraphLowering, "save_output_code", (modules := []).append)
         serial = {"compile_threads": 1} if backend == "inductor" else {}  # Stock's pool needs a real GPU.
         with (
@@ -79,7 +79,7 @@ def main(folder, family, *extras):
     print(json.dumps({**found, "generators": generators, "stats": vars(raycompile.stats())}))
 
 
-def _on_gpu(tensor, index):
+def on_gpu(tensor, index):
     import torch
 
     dtype = torch.bfloat16 if tensor.is_floating_point() else tensor.dtype

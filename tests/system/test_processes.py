@@ -39,7 +39,7 @@ def test_a_helper_that_runs_user_code_imports_it_as_the_user_does(tmp_path, monk
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    helper = processes.Helper("probe", os.environ)
+    helper = processes.Helper(processes.module_starter("probe", os.environ))
     assert helper.connection.recv() == "the user"
     helper.close()
 

@@ -1,15 +1,6 @@
 import pytest
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from tests.support.fake_timing import TimingLog
-
-
-@pytest.fixture
-def timing_log(cluster):
-    (timing_log := TimingLog(cluster.folder)).reset()
-    yield timing_log
-    timing_log.reset()
-
 
 @pytest.fixture
 def loaded(monkeypatch):

@@ -1,5 +1,6 @@
 """Real models on the CPU."""
 
+import json
 import sys
 
 import pytest
@@ -136,3 +137,60 @@ def test_of_two_ranks_only_one_hits_and_a_new_machine_compiles_and_probes_nothin
     """
     runs = 'RUN=first "$0" "$1" || exit; RUN=0 "$0" "$1" & RUN=1 "$0" "$1" || { kill $!; exit 1; }; wait $!'
     run_python(script, "sh", "-c", runs, sys.executable, GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.slow
+def test_four_ranks_of_fsdp2_and_tensor_parallel_compile_each_piece_once(run_python, tmp_path):
+    script = f"""
+        import json, os
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] += os.environ["RANK"]
+        import raycompile, torch
+        from torch import distributed, nn
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import parallel
+        from raycompile.graph.remote.sent_job import SentJob
+
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.down = nn.Linear(16, 32), nn.Linear(32, 16, bias=False)
+
+            def forward(self, x):
+                return x + self.down(self.up(x).tanh())
+
+        rank, keys, send = int(os.environ["RANK"]), set(), SentJob._send
+        SentJob._send = lambda sent, job: keys.add((job.build.stage, job.key)) or send(sent, job)
+        raycompile.configure(pieces="on", worker_wait_s=120)
+        distributed.init_process_group("gloo", init_method="file://{tmp_path}/ranks", rank=rank, world_size=4)
+        mesh = distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+        def losses(backend):
+            torch.compiler.reset()
+            torch.manual_seed(0)
+            model = nn.Sequential(*(Block() for _ in range(6)))
+            for block in model:
+                plan = dict(up=parallel.ColwiseParallel(), down=parallel.RowwiseParallel())
+                parallel.parallelize_module(block, mesh["tp"], plan)
+            model.compile(backend=backend)
+            fully_shard(model, mesh=mesh["dp"])
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            torch.manual_seed(mesh["dp"].get_local_rank())
+            for _ in range(3):
+                optimizer.zero_grad()
+                (loss := model(torch.randn(4, 16)).square().mean()).backward()
+                optimizer.step()
+                yield loss.item()
+
+        torch.testing.assert_close(list(losses("raycompile")), list(losses("inductor")), atol=1e-5, rtol=1e-5)
+        with open("{tmp_path}/%d.json" % rank, "w") as file:
+            json.dump(vars(raycompile.stats()) | dict(keys=list(keys)), file)
+        distributed.destroy_process_group()
+    """
+    each = 'for r in 0 1 2 3; do RANK=$r timeout 600 "$0" "$1" & p="$p $!"; done; '
+    each += "for r in $p; do wait $r || exit; done"
+    run_python(script, "sh", "-c", each, sys.executable, GLOO_SOCKET_IFNAME="lo")
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+    (pieces,) = {it["pieces_compiled"] for it in ranks}
+    forwards = {key for it in ranks for stage, key in it["keys"] if stage == "forward"}
+    assert sum(it["graphs_remote"] for it in ranks) == len(forwards) == pieces < 6, ranks
+    assert [it["fallback_reasons"] for it in ranks] == [{}] * 4

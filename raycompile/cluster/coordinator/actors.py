@@ -1,9 +1,10 @@
 """The compile and tuning actors. Each works in a child process, so that no job can crash the actor."""
 
+import contextlib
 import os
-import queue
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,11 +13,13 @@ import ray
 from raycompile.jobs import archive
 from raycompile.jobs.job import CppBatch, CppBuild, Job, Outcome, Verdict
 from raycompile.jobs.toolchain import Toolchain
+from raycompile.workers.mailbox import Mailbox
 from raycompile.workers.process import Builder, build_aside
 from raycompile.workers.template import NODE_VARIABLE
 
 # A graph can mix Triton and C++, and two jobs with different settings can share a cluster.
 _BUILDERS_KEPT = 2
+_PROGRESS_S = 1.0
 
 _QUERY_S = 60.0  # The driver hangs on a GPU that has fallen off the bus.
 
@@ -36,7 +39,7 @@ class CompileActor:
     def __init__(self, name: str) -> None:
         self._name = name
         self._builders: dict[Toolchain, Builder] = {}
-        self._parts: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._run, self._mailbox, self._switching = 0, Mailbox(), threading.Lock()
 
     def __repr__(self) -> str:
         """Ray's dashboard shows this."""
@@ -47,13 +50,14 @@ class CompileActor:
         return ray.get_runtime_context().get_node_id(), self._builder(toolchain).prepare()
 
     @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
-    def build(self, jobs: tuple[Job, ...], timeout_s: float) -> tuple[Sequence[Outcome], Sequence[bytes]]:
+    def build(
+        self, jobs: tuple[Job, ...], timeout_s: float, run: int
+    ) -> tuple[Sequence[Outcome], Sequence[bytes]]:
         """The outcome and the files of each job. If a run that they shared fails, there is one outcome."""
         builder = self._builder(jobs[0].toolchain)
         if len(jobs) == 1 or not jobs[0].batch:
-            outcomes, archives = zip(
-                *(builder.build(it, timeout_s, self._parts.put) for it in jobs), strict=True
-            )
+            with contextlib.closing(self._mailbox_of(run)) as mailbox:
+                outcomes, archives = zip(*(builder.build(it, timeout_s, mailbox) for it in jobs), strict=True)
             return outcomes, archives
         batch = CppBatch(tuple(job.build for job in jobs if isinstance(job.build, CppBuild)))
         outcome, files = builder.build(replace(jobs[0], build=batch), timeout_s)
@@ -62,9 +66,19 @@ class CompileActor:
         share = replace(outcome, seconds=outcome.seconds / len(jobs), batch_size=len(jobs))
         return [share] * len(jobs), list(archive.unpack(files).values())
 
-    def progress(self) -> tuple[bytes, ...]:
-        """The parts that the running job has reported since the last call. It runs on another thread."""
-        return tuple(self._parts.get() for _ in range(self._parts.qsize()))
+    def progress(self, run: int) -> tuple[bytes, ...]:
+        """The next parts that the job reports. This and ``answer`` run on other threads than ``build``."""
+        return self._mailbox_of(run).take_parts(_PROGRESS_S)
+
+    def answer(self, run: int, name: str, value: bytes) -> None:
+        self._mailbox_of(run).put_answer(name, value)
+
+    def _mailbox_of(self, run: int) -> Mailbox:
+        """The coordinator numbers an actor's runs. A call about one may come before it, or after its end."""
+        with self._switching:
+            if run > self._run:
+                self._run, self._mailbox = run, Mailbox()
+            return self._mailbox if run == self._run else Mailbox()
 
     def precompile(self, header: Job) -> None:
         build_aside(header)

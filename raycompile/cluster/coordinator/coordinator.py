@@ -21,6 +21,7 @@ from raycompile.cluster.scheduling.recent_results import RecentResults
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import (
     WARM_WORKERS,
+    Answer,
     Call,
     Cancel,
     CounterUpdate,
@@ -144,6 +145,8 @@ class Coordinator:
                 case Cancel(ticket):
                     self._queue.cancel(client, ticket)
                     self._recent.on_cancel(client, ticket)
+                case Answer():
+                    self._fleet.pass_on(client, request)
                 case CounterUpdate(increments):
                     state.counts.update(increments)
                     metrics.count(increments)

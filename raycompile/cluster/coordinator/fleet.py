@@ -19,12 +19,12 @@ from raycompile.cluster.coordinator.tasks import spawn
 from raycompile.cluster.scheduling import placement
 from raycompile.cluster.scheduling.queue import Assignment, Need, Pool, Queue
 from raycompile.jobs.job import Job, Outcome, Verdict
+from raycompile.jobs.protocol import Answer
 from raycompile.system.clock import AwakeClock
 from raycompile.system.machine import SPARE_FROM_CORES
 
 IDLE_S = 10.0
 GRAPH_IDLE_S = 60.0  # A new one takes seconds to import torch.
-_PROGRESS_S = 0.1
 _MOST_PROGRESS_CALLS_A_SECOND = 100
 _IDLE_WHEN_OTHERS_WAIT_S = 1.0
 _YIELD_S = 5.0  # For this long after giving CPUs back, no actor is started ahead of its job.
@@ -78,6 +78,8 @@ class _Worker:
     """Whether it was asked for on a node with ``NODE_MARK``."""
 
     pinged_at: float | None = None
+    runs: int = 0
+    """How many assignments it has been given."""
 
     headers: set[str] = field(default_factory=set)
     """The keys of the header jobs that this actor was told to precompile for its node."""
@@ -158,6 +160,11 @@ class Fleet:
         }.values():
             worker.headers.add(header.key)
             worker.actor.precompile.remote(header)
+
+    def pass_on(self, client: str, answer: Answer) -> None:
+        if (number := self._queue.worker_to_answer(client, answer.ticket, answer.name)) is not None:
+            worker = self._workers[number]
+            worker.actor.answer.remote(worker.runs, answer.name, answer.value)
 
     def dispatch(self) -> None:
         for assignment in self._queue.assign():
@@ -262,7 +269,7 @@ class Fleet:
         name = f"{'graph' if is_for_graphs else 'compile'}-{number}"
         actor = _RemoteActor.options(
             num_cpus=0 if is_for_graphs else 1,
-            max_concurrency=3 if is_for_graphs else 2,
+            max_concurrency=4 if is_for_graphs else 2,
             runtime_env=json.loads(need.runtime_env),
             memory=need.pool.memory or None,
             resources={NODE_MARK: 0.001} if self._has_marked_nodes else None,
@@ -294,11 +301,11 @@ class Fleet:
         self._on_change()
 
     async def _build(self, worker: _Worker, assignment: Assignment) -> None:
-        worker.used_at = self._clock.now()
+        worker.used_at, worker.runs = self._clock.now(), worker.runs + 1
         # Two results, so that the files go to the sidecars without being unpacked here.
-        reply, archives = worker.actor.build.remote(assignment.jobs, assignment.timeout_s)
+        reply, archives = worker.actor.build.remote(assignment.jobs, assignment.timeout_s, worker.runs)
         if worker.pool.is_for_graphs:
-            spawn(self._relay_progress(worker, worker.used_at))
+            spawn(self._relay_progress(worker, worker.runs))
         try:
             outcomes = await reply
         except RayError as error:
@@ -311,17 +318,16 @@ class Fleet:
             self._queue.finish(worker.id, [replace(it, worker=worker.name) for it in outcomes], archives)
             self.dispatch()
 
-    async def _relay_progress(self, worker: _Worker, started_at: float) -> None:
+    async def _relay_progress(self, worker: _Worker, run: int) -> None:
         def is_running() -> bool:
-            return worker.id in self._workers and worker.used_at == started_at
+            return worker.runs == run and self._queue.is_busy(worker.id)
 
         self._running_graphs += 1
         with contextlib.suppress(RayError):  # The build's own error says more.
-            await worker.actor.progress.remote()  # Drops what is left of an earlier job.
             while is_running():
-                if (parts := await worker.actor.progress.remote()) and is_running():
+                if (parts := await worker.actor.progress.remote(run)) and is_running():
                     self._queue.report(worker.id, parts)
-                await asyncio.sleep(max(_PROGRESS_S, self._running_graphs / _MOST_PROGRESS_CALLS_A_SECOND))
+                await asyncio.sleep(self._running_graphs / _MOST_PROGRESS_CALLS_A_SECOND)
         self._running_graphs -= 1
 
     async def _ping(self, worker: _Worker) -> None:

@@ -80,12 +80,20 @@ class _Entry:
 
     job: Job
     waiters: dict[_Waiter, None] = field(default_factory=dict)
-    is_running: bool = False
+    worker: int | None = None
+    """The one that is running it."""
+    parts: list[bytes] = field(default_factory=list)
+    answered: set[str] = field(default_factory=set)
+    """What that run has reported, and the names of its questions that have an answer."""
     failures: Counter[Verdict] = field(default_factory=Counter)
     failed_on: set[str] = field(default_factory=set)
 
     never_batch: bool = False
     """Set after a failed run, so that the next failure can be blamed on this job alone."""
+
+    @property
+    def is_running(self) -> bool:
+        return self.worker is not None
 
 
 class _Run(NamedTuple):
@@ -139,6 +147,8 @@ class Queue:
         entry.waiters[waiter] = None
         if entry.is_running:
             self._notify(name, Started(request.ticket))
+            if entry.parts:  # The job may be waiting for an answer, and its first asker may have gone.
+                self._notify(name, Progress(request.ticket, tuple(entry.parts)))
         else:
             self._enqueue(waiter)
 
@@ -186,8 +196,17 @@ class Queue:
 
     def report(self, worker: int, parts: tuple[bytes, ...]) -> None:
         """Pass on what a worker's job has made so far."""
-        for waiter in self._runs[worker].entries[0].waiters if worker in self._runs else ():
+        (entry := self._runs[worker].entries[0]).parts.extend(parts)
+        for waiter in entry.waiters:
             self._notify(waiter.client.name, Progress(waiter.ticket, parts))
+
+    def worker_to_answer(self, name: str, ticket: int, question: str) -> int | None:
+        """The worker that is running this ticket's job, unless it has been given that answer before."""
+        waiter = self._clients[name].waiters.get(ticket)
+        if waiter is None or not waiter.entry.is_running or question in waiter.entry.answered:
+            return None
+        waiter.entry.answered.add(question)
+        return waiter.entry.worker
 
     def finish(self, worker: int, outcomes: Sequence[Outcome], archives: object = None) -> None:
         """End a worker's run. One outcome for several jobs means a failed batch, which costs no try."""
@@ -220,7 +239,7 @@ class Queue:
     def _requeue(self, entry: _Entry) -> None:
         """Queue the entry again for its remaining waiters, or drop it if there are none."""
         entry.never_batch = True
-        entry.is_running = False
+        entry.worker, entry.parts, entry.answered = None, [], set()
         for waiter in entry.waiters:
             self._enqueue(waiter)
             self._notify(waiter.client.name, Requeued(waiter.ticket))
@@ -313,7 +332,7 @@ class Queue:
         for waiter in waiters:
             self._dequeue(waiter)
             self._notify(waiter.client.name, Started(waiter.ticket))
-            waiter.entry.is_running = True
+            waiter.entry.worker = worker
         chosen.client.running += 1
         chosen.client.running_jobs += len(entries)
         timeout_s = min(waiter.timeout_s for waiter in waiters)

@@ -292,7 +292,11 @@ class Sidecar:
         else:  # An OSError from Ray means that this process's node has died, so it ends the process.
             try:
                 archive.install(files, submit.destination)
-                if submit.store is not None and (finished.is_late or not finished.joined):
+                if (
+                    submit.store is not None
+                    and outcome.may_store
+                    and (finished.is_late or not finished.joined)
+                ):
                     self._store.put(submit.store, submit.job.name_in(submit.store), files)
             except (OSError, archive.ArchiveError) as error:
                 detail = f"Cannot install the result: {error}"

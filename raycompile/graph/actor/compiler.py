@@ -1,6 +1,7 @@
-"""Does a graph actor's job: it traces a graph, or generates code. It builds, loads and times nothing."""
+"""Does a graph actor's job: it traces a graph, or generates code. It builds and loads nothing."""
 
 import contextlib
+import functools
 import gc
 import pickle
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
@@ -18,24 +20,27 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from raycompile.compilation.compilation import Compilation
+from raycompile.compilation.context import entered
 from raycompile.graph import aten, memory_report
 from raycompile.graph import tracing as graph_tracing
 from raycompile.graph.actor import cpu_constants
+from raycompile.graph.actor.timings import Timings
 from raycompile.graph.aten import AtenGraph, Corrections, CudaGraphs
 from raycompile.graph.caching import entries, keys, registered, store_hooks
 from raycompile.graph.placement import CompileHereError
-from raycompile.graph.remote import padding, snapshot, target
+from raycompile.graph.remote import logs, snapshot, target
 from raycompile.graph.remote.external.triton_kernels import KernelTable
 from raycompile.graph.remote.probed import Probed
-from raycompile.graph.remote.results import CodeResult, Kernel, PackedGraph, TraceResult
+from raycompile.graph.remote.results import CodeResult, Delivery, Kernel, PackedGraph, Part, TraceResult
 from raycompile.graph.remote.snapshot import Reader, Setting, Snapshot
 from raycompile.jobs.job import GraphBuild
 from raycompile.settings import Settings
 from raycompile.system import digests
 from raycompile.system.gc_thresholds import collecting_less
 from raycompile.torch_api.hook import Hook
-
-Report = Callable[[tuple[str, object]], None]
+from raycompile.torch_api.traits import tunes_widely
+from raycompile.tuning import template_reuse
+from raycompile.tuning.at_codegen import MadeUpInputs
 
 _NO_CACHE = {"fx_graph_cache": False, "fx_graph_remote_cache": False, "compile_threads": 1}
 
@@ -45,9 +50,10 @@ class GraphCompiler:
 
     def __init__(self, cuda: target.FakeCuda | None) -> None:
         self._cuda = cuda
-        self._report: Report = lambda _: None
+        self._report: Callable[[Part], None] = lambda _: None
         self._is_recorded = False
-        self._paddings: dict[str, bool] = {}
+        self._generator: Any = None
+        """Inductor's object for the Triton kernel that is being defined."""
         self._kernels: list[Kernel] = []
         self._memory_estimate: tuple[Any, ...] | None = None
         self._saved = b""
@@ -60,6 +66,7 @@ class GraphCompiler:
             *cpu_constants.HOOKS,
             *graph_tracing.HOOKS,
             *aten.HOOKS,
+            *template_reuse.HOOKS,
             *self._hooks(),
         ):
             hook.install()
@@ -80,11 +87,18 @@ class GraphCompiler:
             compile_fx.compile_fx(graph, [x])
             keys.of_compiler(Compilation(Settings()), uses_gpu=False)
         target.refused.clear()
+        compile_fx._warn_tf32_disabled.cache_clear()
         gc.freeze()  # A fork's collector would otherwise touch, and so copy, every page.
 
-    def run(self, build: GraphBuild, report: Report, is_replay: bool) -> TraceResult | CodeResult:
+    def run(
+        self,
+        build: GraphBuild,
+        report: Callable[[Part], None],
+        await_answer: Callable[[str], bytes | None],
+        is_replay: bool,
+    ) -> Delivery:
         """A replay takes any compiler for the asker's, and goes on from tracing to the code."""
-        self._report, self._paddings, self._kernels = report, dict(build.paddings), []
+        self._report, self._kernels, timings = report, [], Timings(report, await_answer)
         setting = (reader := Reader(build.snapshot)).setting()
         if self._cuda is not None and setting.gpu is not None:
             self._cuda.become(setting.gpu)
@@ -92,18 +106,33 @@ class GraphCompiler:
         with setting.process.restored(), collecting_less():
             content = reader.snapshot()
             self._is_recorded = content.is_recorded
-            own_digest = keys.of_compiler(Compilation(Settings()), self._cuda is not None)
-            if own_digest != content.compilers_digest and not is_replay:
+            compilation = Compilation(Settings(force=True))
+            if (
+                keys.of_compiler(compilation, self._cuda is not None) != content.compilers_digest
+                and not is_replay
+            ):
                 raise CompileHereError("graph_actor_differs", "its compiler is not set up as the asker's")
             if content.externals is not None:
                 content.externals.stand_in()
-            context, graph = TracingContext(reader.fake_mode), content.graph
-            module = graph.module if isinstance(graph, AtenGraph) else graph
-            with tracing(context), compile_context(CompileContext(module.meta.get("dynamo_compile_id"))):
+            for hook in timings.hooks():
+                hook.install()
+            graph = content.graph
+            compile_id = (graph.module if isinstance(graph, AtenGraph) else graph).meta.get(
+                "dynamo_compile_id"
+            )
+            with (
+                tracing(context := TracingContext(reader.fake_mode)),
+                compile_context(CompileContext(compile_id)),
+                entered(compilation),
+                logs.captured(None if is_replay else content.logs) as output,
+            ):
+                result: TraceResult | CodeResult
                 if isinstance(graph, AtenGraph):
                     corrected = graph.corrected(Corrections(*build.corrections), reader.fake_mode)  # type: ignore[arg-type]
-                    return self._generate(corrected, content.inputs, context)
-                return self._trace(setting, content, context, is_replay)
+                    result = self._generate(corrected, content.inputs, context)
+                else:
+                    result = self._trace(setting, content, context, is_replay)
+        return Delivery(result, output, timings.are_trusted)
 
     def _trace(
         self, setting: Setting, content: Snapshot, context: TracingContext, is_replay: bool
@@ -129,7 +158,7 @@ class GraphCompiler:
 
         forward, backward = pack(traced.forward), pack(traced.backward) if traced.backward else None
         packed = graph_tracing.Traced(pickle.dumps(traced.entry), forward, backward, traced.saved)
-        return TraceResult(packed, entries.guards_on(sizes), self._paddings)
+        return TraceResult(packed, entries.guards_on(sizes))
 
     def _generate(self, graph: AtenGraph, sizes: list[torch.SymInt], context: TracingContext) -> CodeResult:
         start_ns = time.time_ns()
@@ -146,14 +175,18 @@ class GraphCompiler:
     ) -> Any:
         # From torch 2.16 on, a Triton kernel's body is plain code, and the call's arguments are kept apart.
         arguments = getattr(wrapper, "kernel_sources", {}).get(name)
-        self._kernels.append(Kernel(name, f"async_compile.triton{arguments!r}" if arguments else body))
-        self._report(("kernel", self._kernels[-1]))
+        inputs = MadeUpInputs.of(self._generator) if self._generator and tunes_widely() else None
+        self._kernels.append(
+            Kernel(name, f"async_compile.triton{arguments!r}" if arguments else body, inputs)
+        )
+        self._report(self._kernels[-1])
         return original(wrapper, name, body, *args, **kwargs)
 
-    def _should_pad(self, _original: Any, matmul: str) -> bool:
-        pads = self._paddings.setdefault(matmul, padding.guess(matmul))
-        self._report(("padding", (matmul, pads)))
-        return pads
+    def _define_triton_kernel(
+        self, original: Callable[..., Any], backend: Any, src_code: str, node_schedule: Any, kernel: Any
+    ) -> Any:
+        with mock.patch.object(self, "_generator", kernel):
+            return original(backend, src_code, node_schedule, kernel)
 
     def _save_code(self, _original: Any, _key: str, content: bytes) -> None:
         self._saved = content
@@ -174,24 +207,34 @@ class GraphCompiler:
             "codecache:FxGraphCache._write_to_local_cache": self._save_code,
             "codecache:PyCodeCache.load_by_key_path": _load_module,
             "codegen.wrapper:PythonWrapperCodegen.define_kernel": self._define_kernel,
+            "codegen.triton:TritonScheduling.define_kernel": self._define_triton_kernel,
             # The asker sets up CUDA graphs, as it loads the code.
             "output_code:CompiledFxGraph.post_compile": lambda *_: None,
             "output_code:CompiledFxGraph.prepare_for_serialization": store_hooks.drop_environment,
             "memory:signpost_event": self._signpost,
             "scheduler:Scheduler.__init__": self._schedule,
-            "select_algorithm:AlgorithmSelectorCache.make_precompile_fn": lambda *_, **__: target.refuse(
-                "timings"
-            ),
             "async_compile:AsyncCompile.wakeup": lambda *_: None,
             "async_compile:AsyncCompile.use_process_pool": lambda *_: False,
-            "fx_passes.pad_mm:get_cached_should_pad": self._should_pad,
-            "fx_passes.pad_mm:should_pad_bench_key": lambda _, *args: padding.describe(*args),
         }
         hooks = [Hook(f"torch._inductor.{name}", (), wrapper) for name, wrapper in by_target.items()]
         # It writes a script to repeat the compile, which no entry of ours keeps.
         return [*hooks, Hook("torch._dynamo.repro.after_aot:save_graph_repro", (), lambda *_, **__: None)]
 
 
-def _load_module(_original: Any, _cls: Any, key: str, path: str, *args: object, **kwargs: object) -> Any:
-    """Inductor loads the graph's own module, and one for each of a template's candidates."""
-    return SimpleNamespace(call=None, key=key, __file__=path)
+class _Module:
+    """Stands in for a generated module, which only the asker can load."""
+
+    call = None
+
+    def __init__(self, key: str, path: str) -> None:
+        self.key, self.__file__ = key, path
+        # Later versions build some fusions only to see whether they build, and swallow any error.
+        self.triton_ = SimpleNamespace(precompile=functools.partial(target.refuse, "a kernel's binary"))
+
+
+_module = functools.cache(_Module)
+
+
+def _load_module(_original: Any, _cls: Any, key: str, path: str, *args: object, **kwargs: object) -> _Module:
+    """Inductor loads the graph's own module, and one for each candidate that is to be timed."""
+    return _module(key, path)

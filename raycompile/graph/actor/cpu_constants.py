@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from raycompile.torch_api.hook import Hook
 
 
-class _OnCpu(TorchFunctionMode):  # type: ignore[misc]
+class OnCpu(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs or {}))
         return function(*args, **kwargs)
@@ -20,7 +20,7 @@ class _OnCpu(TorchFunctionMode):  # type: ignore[misc]
 
 def _fold(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Inductor works out constants such as ``zeros(n) + 1`` on real tensors of one element."""
-    with _OnCpu():
+    with OnCpu():
         return original(*args, **kwargs)
 
 

@@ -1,7 +1,6 @@
 """Sets torch up in a node's template of graph workers, and does one job in a fork of it."""
 
 import gc
-import json
 import os
 import pickle
 import socket
@@ -15,6 +14,9 @@ from raycompile.jobs.job import GraphBuild, Job, Outcome, Verdict
 from raycompile.workers.cuda_stub import CudaStub
 from raycompile.workers.handler import Handler, Setup
 
+# An actor logs as each job's asker does.
+_LOG_VARIABLES = ("TORCH_LOGS", "TORCH_LOGS_OUT", "TORCH_TRACE", "TORCH_DTRACE")
+
 
 class GraphHandler(Handler):
     def __init__(self, setup: Setup) -> None:
@@ -25,6 +27,8 @@ class GraphHandler(Handler):
             TORCHINDUCTOR_COMPILE_THREADS="1",
             SYMPY_CACHE_SIZE="50000",  # A large graph's index expressions overflow the usual 1,000.
         )
+        for name in () if setup.is_replay else _LOG_VARIABLES:
+            os.environ.pop(name, None)
         gc.disable()  # Imports leave little garbage, and looking for it takes a tenth of their time.
         stub = CudaStub(setup.scratch) if (model := os.environ.pop(GPU_MODEL_VARIABLE, "")) else None
         from raycompile.graph.remote.target import FakeCuda
@@ -46,12 +50,15 @@ class GraphHandler(Handler):
         from raycompile.graph.remote import results, target
 
         assert isinstance(job.build, GraphBuild)
-        start, files, detail, reason = time.monotonic(), b"", "", ""
+        start, files, detail, reason, is_trusted = time.monotonic(), b"", "", "", True
         try:
-            result = self._compiler.run(
-                job.build, lambda it: self.report(json.dumps(it).encode()), self.setup.is_replay
+            delivery = self._compiler.run(
+                job.build,
+                lambda part: self.report(pickle.dumps(part)),
+                self.await_answer,
+                self.setup.is_replay,
             )
-            files = archive.pack({results.FILE: pickle.dumps(result)})
+            files, is_trusted = archive.pack({results.FILE: pickle.dumps(delivery)}), delivery.is_trusted
         except CompileHereError as error:
             detail, reason = str(error), error.reason
         except Exception:
@@ -59,5 +66,7 @@ class GraphHandler(Handler):
         if target.refused or "CUDA error" in detail:
             detail, reason = f"It needs {target.refused}. {detail}", "graph_needs_gpu"
         verdict = Verdict.REJECTED if reason else Verdict.BUILT
-        outcome = Outcome(verdict, socket.gethostname(), time.monotonic() - start, detail, reason)
+        outcome = Outcome(
+            verdict, socket.gethostname(), time.monotonic() - start, detail, reason, may_store=is_trusted
+        )
         return outcome, b"" if reason else files

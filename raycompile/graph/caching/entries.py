@@ -23,6 +23,7 @@ from torch._inductor.triton_bundler import TritonBundler
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
+from raycompile.compilation import untrusted_timings
 from raycompile.compilation.compilation import Compilation
 from raycompile.graph.aten import AtenGraph, CudaGraphs
 from raycompile.graph.caching import keys, registered, store_hooks
@@ -139,11 +140,13 @@ def has_code(key: str, graph: AtenGraph) -> bool:
     return FxGraphCache.find_guarded_entry(key, True, None, evaluate, examples)[0] is not None
 
 
-def load_code(compilation: Compilation, key: str, code: Any) -> None:
+def load_code(compilation: Compilation, key: str, code: Any, is_trusted: bool) -> None:
     """Load a graph actor's code, which builds its kernels. It is saved with their binaries, as stock's is."""
     code._fx_graph_cache_key = key
     saved = copy.copy(code)
     store_hooks.expect(compilation, key)
+    if not is_trusted:
+        untrusted_timings.note_use()
     TritonBundler.begin_compile()
     try:
         if FxGraphCache.cache_hit_post_compile(code, {}, CompiledFxGraphConstants())[0] is None:

@@ -266,8 +266,8 @@ def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
     yield from _places_in_storage(graph, inputs)
     used = {id(it): it for it in (*_leaves(*inputs), *_used_by(graph))}
     values = [getattr(it, "real_obj", it) if _is_opaque(it) else it for it in used.values()]
-    if any(map(_is_distributed, values)) and (groups := _groups()):
-        meshes = (getattr(it, "device_mesh", it) for it in values if _is_distributed(it))
+    if any(map(is_distributed, values)) and (groups := _groups()):
+        meshes = (getattr(it, "device_mesh", it) for it in values if is_distributed(it))
         distinct = {id(it): it for it in meshes if isinstance(it, torch.distributed.DeviceMesh)}
         yield torch.distributed.get_rank(), groups, list(map(_mesh, distinct.values()))
     for value in values:
@@ -307,7 +307,7 @@ def _is_opaque(value: object) -> bool:
     return isinstance(value, torch._library.fake_class_registry.FakeScriptObject)
 
 
-def _is_distributed(value: object) -> bool:
+def is_distributed(value: object) -> bool:
     module = getattr(value if callable(value) else type(value), "__module__", None) or ""
     return is_collective(value) or module.startswith(("torch.distributed", "torch._C._distributed"))
 

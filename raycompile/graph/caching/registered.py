@@ -11,7 +11,7 @@ from types import FunctionType, GetSetDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor import config, decomposition, lowering
+from torch._inductor import config, decomposition, lowering, select_algorithm
 from torch._inductor.codegen import common
 from torch._inductor.pattern_matcher import PatternEntry, PatternMatcherPass
 from torch._inductor.virtualized import V
@@ -232,6 +232,8 @@ def _wrapped_by(value: Any) -> Iterator[object]:
 
 def _tables() -> Iterator[tuple[str, Mapping[Any, object]]]:
     yield "Inductor's", {"choices": type(V.choices)}
+    if selector := select_algorithm._ALGORITHM_SELECTOR_CACHE:
+        yield "autotuning hook", dict(enumerate((*selector.preprocessing_fns, *selector.feedback_saver_fns)))
     for device in ("cpu", "cuda"):
         yield f"{device} codegen", vars(common.device_codegens[device])
     for label, functions in _traced_functions():

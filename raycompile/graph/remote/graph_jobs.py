@@ -19,6 +19,7 @@ from raycompile.graph.process_state import ProcessState
 from raycompile.graph.remote import actors_toolchain, gpu_index, snapshot, target
 from raycompile.graph.remote.external import groups
 from raycompile.graph.remote.external.externals import Externals
+from raycompile.graph.remote.logs import LogSettings
 from raycompile.graph.remote.probed import Probed
 from raycompile.graph.remote.results import PackedGraph
 from raycompile.graph.request import Request
@@ -26,14 +27,6 @@ from raycompile.jobs.job import GraphBuild, Job
 from raycompile.report.write_recording import recorder
 from raycompile.torch_api.traits import accelerators, uses_gpu
 from raycompile.torch_api.types import AutogradEntry
-
-
-def with_paddings(first: Job, paddings: dict[str, bool]) -> Job:
-    assert isinstance(first.build, GraphBuild)
-    known = tuple(sorted(paddings.items()))
-    return replace(
-        first, key=first.toolchain.key(first.key, known), build=replace(first.build, paddings=known)
-    )
 
 
 class GraphJobs:
@@ -54,7 +47,7 @@ class GraphJobs:
         # Guards come from the example's sizes, so another example may need other code.
         examples = [it.node.hint for it in prepared.sizes]
         asker = compilation.settings.namespace_or_user, self._compilers_digest, keys.machine()
-        self._in_every_key = asker, gpu and gpu.number, examples, recorder.is_on
+        self._in_every_key = asker, gpu and gpu.number, examples, recorder.is_on, LogSettings.here()
 
     def to_trace(self, graph: GraphModule, autograds_key: str, fake_mode: FakeTensorMode) -> Job:
         """Raises CompileHereError."""
@@ -116,7 +109,9 @@ class GraphJobs:
         fake_mode: FakeTensorMode,
         externals: Externals | None = None,
     ) -> bytes:
-        content = snapshot.Snapshot(graph, inputs, self._compilers_digest, recorder.is_on, externals)
+        content = snapshot.Snapshot(
+            graph, inputs, self._compilers_digest, recorder.is_on, externals, LogSettings.here()
+        )
         try:
             return snapshot.dumps(self._setting, content, fake_mode, self.digests.renumbering)
         except Exception as error:  # Pickling can fail in any way.

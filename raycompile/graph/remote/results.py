@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from raycompile.graph.remote.logs import Output
 from raycompile.graph.tracing import Traced
+from raycompile.tuning.at_codegen import MadeUpInputs
+from raycompile.tuning.questions import Question
 
 FILE = "graph.pickle"
 """The one file in the archive of a graph job."""
@@ -13,6 +16,24 @@ class Kernel(NamedTuple):
 
     call: str
     """The call of ``async_compile`` that defines it."""
+    inputs: MadeUpInputs | None = None
+    """For the search for its config, if the options ask for one."""
+
+
+class Asked(NamedTuple):
+    name: str
+    """A digest of the question."""
+    question: Question
+
+
+class Awaited(NamedTuple):
+    """The actor can do no more until it has the answer of this name."""
+
+    name: str
+
+
+Part = Kernel | Asked | Awaited
+"""What an actor reports as it goes."""
 
 
 class PackedGraph(NamedTuple):
@@ -31,9 +52,6 @@ class TraceResult(NamedTuple):
 
     guards: str | None
 
-    paddings: dict[str, bool]
-    """What the actor took for true. The result is not to be used before the asker has timed each."""
-
 
 class CodeResult(NamedTuple):
     code: bytes
@@ -44,3 +62,12 @@ class CodeResult(NamedTuple):
 
     memory_estimate: tuple[Any, ...] | None
     """The arguments of Inductor's signpost, if the asker is recording."""
+
+
+class Delivery(NamedTuple):
+    """The content of ``FILE``."""
+
+    result: TraceResult | CodeResult
+    output: list[Output]
+    is_trusted: bool
+    """False if it rests on a timing that is unfit to keep."""

@@ -1,7 +1,7 @@
 """One graph job, from when it is sent until its result has come or it has come back undone."""
 
 import ast
-import functools
+import contextlib
 import json
 import logging
 import os
@@ -9,27 +9,31 @@ import pickle
 import shutil
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from raycompile.client.ticket import Build, BuildInProcessError, RejectedKernelError
-from raycompile.compilation import context
+from raycompile.compilation import context, untrusted_timings
 from raycompile.compilation.compilation import Compilation
+from raycompile.compilation.futures import KernelFuture, PromotableFuture
 from raycompile.errors import CompileTimeoutError, WorkerCrashError
 from raycompile.graph import placement
 from raycompile.graph.placement import CompileHereError
-from raycompile.graph.remote import graph_jobs, padding, results
+from raycompile.graph.remote import results
 from raycompile.graph.remote.gpu_index import Renumbering
-from raycompile.graph.remote.results import CodeResult, Kernel, TraceResult
+from raycompile.graph.remote.results import Asked, CodeResult, Delivery, Kernel, Part, TraceResult
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import JobNotice, Priority, Progress, Requeued, Started
 from raycompile.kernels import cpp_hooks
 from raycompile.report.counters import counters
+from raycompile.tuning import answers, at_codegen
 
 log = logging.getLogger(__name__)
 
@@ -49,27 +53,30 @@ class SentJob:
         self.job, self.estimated_s = job, estimated_s
         self.result: TraceResult | CodeResult | None = None
 
-        self.kernel_builds: list[Build] = []
-        """Those that were started for the job's kernels."""
-
+        self.is_trusted = True
+        """False if the result rests on a timing that is unfit to keep."""
+        self.is_started = False
+        self._reported: deque[bytes] = deque()
         self._kernels: dict[Kernel, bool] = {}
         """Each that the actor has reported, and whether it has been started."""
+        self._kernel_work: list[PromotableFuture] = []
+        self._unanswered: dict[str, answers.Timing] = {}
+        self._awaited: set[str] = set()
+        self.build = self._send(job)
 
-        self._paddings: dict[str, bool] = {}
-        self._send(job)
+    @property
+    def has_its_kernels(self) -> bool:
+        """Whether loading the result would wait for no build and no tuning."""
+        return all(work.done() for work in self._kernel_work)
 
     def follow(self, starts_kernels: bool) -> None:
         """Do this process's part for what the actor has reported. Raises CompileHereError if it is undone."""
         try:
-            while self._reported and self._guesses_hold:
-                kind, content = json.loads(self._reported.popleft())
-                self._check_padding(*content) if kind == "padding" else self._note_kernel(Kernel(*content))
-            if self.result is None and self._guesses_hold and self.build.done():
+            if self.result is None and self.build.done():
                 self._take_result()
-            if not self._guesses_hold:  # This ends, since each time the actor has one more answer.
-                self.cancel()
-                counters.add("retries")
-                self._send(graph_jobs.with_paddings(self.job, self._paddings))
+            while self._reported and self.result is None:
+                self._take_part(pickle.loads(self._reported.popleft()))
+            self._answer()
         except Exception as error:
             raise self._explain(error) from None
         if starts_kernels:
@@ -77,73 +84,95 @@ class SentJob:
 
     def promote(self) -> None:
         """The client gives an awaited job back if no actor starts it."""
-        self._compilation.builds.promote([self.build] if self.result is None else self.kernel_builds)
+        self._compilation.builds.promote([self.build])
+        for work in self._kernel_work if self.result is not None else ():
+            work.promote()
 
     def cancel(self) -> None:
         self._compilation.builds.cancel([self.build])
         shutil.rmtree(self.build.request.destination.folder, ignore_errors=True)
 
-    def _send(self, job: Job) -> None:
-        self._reported: deque[bytes] = deque()
-        self.is_started, self._guesses_hold = False, True
+    def _send(self, job: Job) -> Build:
         folder, builds = (
             os.path.join(cache_dir(), "raycompile-graphs", uuid.uuid4().hex),
             self._compilation.builds,
         )
         request = builds.request(job, Destination(folder, ((results.FILE,) * 2,)), Priority.NEEDED, False)
         waiting_s = placement.seconds_to_wait_for_an_actor(self.estimated_s)
-        on_notice = functools.partial(self._on_notice, self._reported)
-        self.build = builds.send(replace(request, worth_waiting_s=waiting_s, on_notice=on_notice))
-        self.build.add_done_callback(lambda _: self._wake())
+        build = builds.send(replace(request, worth_waiting_s=waiting_s, on_notice=self._on_notice))
+        self._wake_after([build])
+        return build
 
-    def _on_notice(self, reported: deque[bytes], notice: JobNotice) -> None:
+    def _wake_after(self, futures: Iterable[Future[Any]]) -> None:
+        for future in futures:
+            future.add_done_callback(lambda _, wake=self._wake: wake())  # type: ignore[misc]
+
+    def _on_notice(self, notice: JobNotice) -> None:
         if isinstance(notice, Progress):
-            reported.extend(notice.parts)
+            self._reported.extend(notice.parts)
         elif isinstance(notice, Started | Requeued):
             self.is_started = isinstance(notice, Started)
         self._wake()
 
+    def _take_part(self, part: Part) -> None:
+        if isinstance(part, Kernel):
+            self._kernels.setdefault(part, False)
+        elif isinstance(part, Asked):
+            self._unanswered[part.name] = timing = answers.start(self._compilation, *part, self._localize)
+            self._wake_after(timing.work)
+        else:
+            self._awaited.add(part.name)
+
+    def _answer(self) -> None:
+        for name, timing in list(self._unanswered.items()):
+            if (answer := timing.poll(is_awaited=name in self._awaited)) is not None:
+                self._compilation.builds.client.answer(self.build, name, json.dumps(answer).encode())
+                del self._unanswered[name]
+
     def _take_result(self) -> None:
         self.build.result()
-        result = pickle.loads(Path(self.build.request.destination.folder, results.FILE).read_bytes())
+        delivery: Delivery = pickle.loads(
+            Path(self.build.request.destination.folder, results.FILE).read_bytes()
+        )
         self.cancel()
-        for matmul, pads in result.paddings.items() if isinstance(result, TraceResult) else ():
-            self._check_padding(matmul, pads)
-        for kernel in result.kernels if isinstance(result, CodeResult) else ():
-            self._note_kernel(kernel)
-        self.result = result if self._guesses_hold else None
+        self.result, self.is_trusted, self._unanswered = delivery.result, delivery.is_trusted, {}
+        if not self.is_trusted:
+            untrusted_timings.note_use()
+        for kernel in self.result.kernels if isinstance(self.result, CodeResult) else ():
+            self._kernels.setdefault(kernel, False)
+        for output in delivery.output:
+            output.show()
 
-    def _check_padding(self, matmul: str, pads: bool) -> None:
-        if matmul not in self._paddings:
-            self._paddings[matmul] = padding.measure(matmul)
-            log.debug("padding is %s for %s", "faster" if self._paddings[matmul] else "slower", matmul)
-        self._guesses_hold &= self._paddings[matmul] == pads
-
-    def _note_kernel(self, kernel: Kernel) -> None:
-        self._kernels.setdefault(kernel, False)
+    def _localize(self, source: str) -> str:
+        return self._to_own_gpu.text(source) if self._to_own_gpu else source
 
     def _start_kernels(self) -> None:
-        if not (new := [kernel for kernel, is_started in self._kernels.items() if not is_started]):
-            return
-        before = set(self._compilation.builds.pending_kernels())
-        with context.entered(self._compilation):
-            for kernel in new:
-                self._kernels[kernel] = True
-                self._start_kernel(kernel)
-        for build in set(self._compilation.builds.pending_kernels()) - before:
-            self.kernel_builds.append(build)
-            build.add_done_callback(lambda _: self._wake())
+        for kernel in [it for it, is_started in self._kernels.items() if not is_started]:
+            self._kernels[kernel] = True
+            with context.entered(self._compilation):
+                if (work := self._start_kernel(kernel)) is not None:
+                    self._kernel_work.append(work)
+                    self._wake_after([work])
 
-    def _start_kernel(self, kernel: Kernel) -> None:
+    def _start_kernel(self, kernel: Kernel) -> PromotableFuture | None:
         if kernel.call.startswith(cpp_hooks.KERNEL_CALL):
-            cpp_hooks.start_ahead(*kernel)
-        elif kernel.call.startswith("async_compile.triton("):
-            try:
-                arguments = ast.parse(kernel.call, mode="eval").body.args  # type: ignore[attr-defined]
-                name, source = map(ast.literal_eval, arguments)
-                AsyncCompile().triton(name, self._to_own_gpu.text(source) if self._to_own_gpu else source)
-            except Exception:  # Inductor repeats this step, and raises the error itself.
-                log.debug("cannot start %s ahead", kernel.name, exc_info=True)
+            before = set(self._compilation.builds.pending_kernels())
+            cpp_hooks.start_ahead(kernel.name, kernel.call)
+            return KernelFuture(
+                self._compilation, None, [*{*self._compilation.builds.pending_kernels()} - before]
+            )
+        if not kernel.call.startswith("async_compile.triton("):
+            return None
+        inputs = kernel.inputs and kernel.inputs._replace(source=self._localize(kernel.inputs.source))
+        try:
+            arguments = ast.parse(kernel.call, mode="eval").body.args  # type: ignore[attr-defined]
+            name, source = map(ast.literal_eval, arguments)
+            with at_codegen.searching(lambda: inputs) if inputs else contextlib.nullcontext():
+                work = getattr(AsyncCompile().triton(name, self._localize(source)), "future", None)
+        except Exception:  # Inductor repeats this step, and raises the error itself.
+            log.debug("cannot start %s ahead", kernel.name, exc_info=True)
+            return None
+        return work if isinstance(work, PromotableFuture) else None
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, BuildInProcessError):

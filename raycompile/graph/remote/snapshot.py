@@ -4,7 +4,7 @@ import importlib
 import io
 import operator
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from raycompile.graph.process_state import ProcessState
 from raycompile.graph.remote.external.externals import Externals
 from raycompile.graph.remote.external.operators import Definition
 from raycompile.graph.remote.gpu_index import Renumbering
+from raycompile.graph.remote.logs import LogSettings
 from raycompile.graph.remote.probed import Probed
 from raycompile.graph.remote.target import Gpu
 
@@ -59,6 +60,7 @@ class Snapshot:
 
     externals: Externals | None = None
     """Of an ATen graph that the asker has traced."""
+    logs: LogSettings = field(default=LogSettings())
 
 
 @dataclass(frozen=True)

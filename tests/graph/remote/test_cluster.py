@@ -50,11 +50,11 @@ def on_notice(monkeypatch):
     def install(kind, act, times=1):
         original, threads = SentJob._on_notice, []
 
-        def watch(graph, reported, notice):
+        def watch(graph, notice):
             if isinstance(notice, kind) and len(threads) < times:
                 threads.append(threading.Thread(target=act, daemon=True))
                 threads[-1].start()
-            original(graph, reported, notice)
+            original(graph, notice)
 
         monkeypatch.setattr(SentJob, "_on_notice", watch)
 

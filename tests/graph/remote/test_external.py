@@ -7,6 +7,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.testing import assert_close
 
 import raycompile
+from raycompile.graph import placement
 from tests.support import fake_gpu, users_operators
 from tests.support.checks import assert_same_code
 
@@ -122,3 +123,38 @@ def test_groups_of_one_size_share_a_job_and_each_gets_its_own_name(same_code, se
     same_code(run)
     first, second, third = (job.key for job in sent_graph_jobs)
     assert first == second != third
+
+
+@pytest.mark.parametrize("traced", ["on an actor", "here"])
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.slow
+def test_the_parts_that_dynamo_makes_for_ddp(same_code, monkeypatch, traced):
+    monkeypatch.setattr(placement, "is_traced_here", lambda _: traced == "here")
+    monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 100)
+    raycompile.configure(pieces="off")
+
+    def train(backend):
+        torch.manual_seed(0)
+        layers = [it for n in (8, 16, 24) for it in (torch.nn.Linear(n, n + 8), torch.nn.GELU())]
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=1e-4)
+        compiled = torch.compile(model, backend=backend)
+        for _ in range(2):
+            (y := compiled(torch.randn(4, 8))).square().sum().backward()
+        return y, [it.grad for it in model.parameters()]
+
+    assert_close(*same_code(train))
+    assert (raycompile.stats().graphs_ahead, raycompile.stats().fallback_reasons) == (3, {})
+
+
+@pytest.mark.slow
+def test_the_users_operator_runs_eagerly_while_actors_generate_the_code():
+    def model(x):
+        return users_operators.transposed_double(x.sin(), 3).cos()
+
+    compiled = torch.compile(model, backend="raycompile", options={"raycompile.background": True})
+    for _ in range(2):
+        x = torch.randn(4, 6, requires_grad=True)
+        assert_close(*(torch.autograd.grad(it(x).sum(), x) for it in (compiled, model)))
+        assert raycompile.wait()
+    stats = raycompile.stats()
+    assert (stats.eager_calls, stats.graphs_remote, stats.graphs_ahead) == (1, 1, 1), stats

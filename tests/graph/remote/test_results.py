@@ -5,12 +5,10 @@ import os
 import subprocess
 import sys
 from types import FunctionType
-from unittest import mock
 
 import pytest
 import torch
 from torch._inductor import lowering
-from torch._inductor.fx_passes import pad_mm
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch.testing import assert_close
@@ -19,7 +17,6 @@ import raycompile
 from raycompile.client.client import Client
 from raycompile.frontend import features
 from raycompile.graph.caching import keys, registered
-from raycompile.graph.remote import padding
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors, comparable
 from tests.support.cluster import eventually
@@ -249,32 +246,8 @@ def test_options_that_keep_a_graph_here(options, reason):
     assert_compiled_here(reason)
 
 
-@pytest.mark.parametrize(("gb_per_s", "pads"), [(3352, False), (4814, True)], ids=["H100", "H200"])
-def test_the_guess_for_the_gradient_of_gpt2s_head(monkeypatch, gb_per_s, pads):
-    monkeypatch.setattr(padding, "get_gpu_dram_gbps", lambda: gb_per_s)
-    factors = [([50257, 2048], [1, 50257], "bfloat16"), ([2048, 768], [768, 1], "bfloat16")]
-    assert padding.guess(json.dumps(padding.Matmul("mm", factors, {}))) == pads
-
-
-@pytest.mark.parametrize("padding_is_faster", [True, False])
 @pytest.mark.slow
-def test_whether_to_pad_is_timed_here_and_a_wrong_guess_is_sent_again(
-    fake_h100, monkeypatch, padding_is_faster
-):
-    times = iter([2.0, 1.0 if padding_is_faster else 3.0])
-    monkeypatch.setattr(pad_mm, "get_do_bench", lambda *_: lambda _: next(times))
-    monkeypatch.setattr(GraphLowering, "run", None)
-    monkeypatch.setattr(GraphLowering, "save_output_code", (modules := []).append)
-    on_cpu = mock.patch.object(torch, "randn", lambda size, dtype, device: torch.empty(size, dtype=dtype))
-    monkeypatch.setattr(padding, "preserve_rng_state", lambda: on_cpu)  # A lasting patch would be in keys.
-    fake_gpu.compile_only(kernels.matmul_relu, (2048, 2048), (2048, 5001), dtype=torch.bfloat16)
-    assert ("5008" in modules[0]) == padding_is_faster
-    assert (raycompile.stats().retries, next(times, None)) == (not padding_is_faster, None)
-    assert_all_built_by_actors()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "resnet", "gpt2 checkpointed"])
+@pytest.mark.parametrize("family", ["llama", "resnet", "gpt2 checkpointed", "llama flex"])
 def test_a_gpus_code_is_made_without_a_gpu_and_once_for_all_ranks(cluster, family):
     pytest.importorskip("triton")
     script = [sys.executable, "-m", "tests.support.stub_driver", *family.split()]
