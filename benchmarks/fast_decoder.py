@@ -47,11 +47,12 @@ class Decoder(nn.Module):
 
     def forward(self, token, position):
         blocks = torch.arange(self.length // _BLOCK, dtype=torch.int32, device=token.device)
+        offset = position.view(())
         mask = BlockMask.from_kv_blocks(
             (position // _BLOCK + 1).int().view(1, 1, 1),
             blocks.view(1, 1, 1, -1),
             BLOCK_SIZE=_BLOCK,
-            mask_mod=lambda batch, head, query, key: key <= query + position[0],
+            mask_mod=lambda batch, head, query, key: key <= query + offset,
             seq_lengths=(1, self.length),
             compute_q_blocks=False,
         )

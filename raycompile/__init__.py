@@ -34,17 +34,21 @@ __all__ = [
 
 
 def enable() -> None:
-    """Also serve ``backend="inductor"``, ``compile_fx`` and ``standalone_compile`` in this process."""
+    """Also serve ``backend="inductor"``, ``compile_fx``, ``standalone_compile`` and Triton's own kernels."""
     from raycompile.frontend import backend
+    from raycompile.handwritten import hooks
 
     backend.serve_inductor()
+    hooks.set_enabled(True)
 
 
 def disable() -> None:
     """Undo :func:`enable`. ``backend="raycompile"`` keeps working."""
     from raycompile.compilation import context
+    from raycompile.handwritten import hooks
 
     context.set_enabled(False)
+    hooks.set_enabled(False)
 
 
 def wait(timeout: float | None = None) -> bool:

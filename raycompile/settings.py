@@ -177,6 +177,8 @@ class Settings:
     background: bool = _setting(False, _flag)
     """Run a graph eagerly until the cluster has compiled it."""
 
+    handwritten_kernels: bool = _setting(True, _flag)
+    """Under ``enable()``, also serve the Triton kernels that the program launches itself."""
     store: str = _setting("", _location)
     """A folder on the head node, or an fsspec URL. Unset: the user's cache folder on the head node."""
 

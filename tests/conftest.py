@@ -193,10 +193,10 @@ def fake_h100():
     from tests.support import fake_gpu
 
     pytest.importorskip("triton")
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and "tests.support.cuda_stub" not in sys.modules:
         pytest.skip("this machine has a real GPU")
     with pytest.MonkeyPatch.context() as patch:
-        forget = fake_gpu.install(patch)
+        forget = fake_gpu.install(patch, has_cuda_stub="tests.support.cuda_stub" in sys.modules)
         yield
     forget()
 

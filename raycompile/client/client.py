@@ -77,6 +77,10 @@ class Client:
                 failures.PROCESS_LIMIT, f"A thread did not start: {error}"
             )
 
+    def open(self) -> None:
+        """Start the sidecar, for a question that is coming."""
+        self._events.put(self._on_open)
+
     def warm(self, message: StartWorkers) -> None:
         """Ask the cluster to start workers for jobs that are coming."""
         self._events.put(partial(self._on_warm, message))
@@ -176,9 +180,12 @@ class Client:
 
     # Events from callers.
 
-    def _on_warm(self, message: StartWorkers) -> None:
+    def _on_open(self) -> None:
         self._used_at = self._clock.now()
         self._cluster.open()
+
+    def _on_warm(self, message: StartWorkers) -> None:
+        self._on_open()
         self._cluster.send(message)
 
     def _on_prepare_local_builders(self, toolchain: Toolchain) -> None:

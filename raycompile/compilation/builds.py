@@ -1,10 +1,8 @@
 """The builds that one compilation has asked for."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from raycompile.client import registry
 from raycompile.client.client import Client
@@ -19,7 +17,9 @@ from raycompile.settings import Settings
 class Builds:
     """Safe from any thread."""
 
-    def __init__(self, settings: Settings, store: StoreClient) -> None:
+    def __init__(self, settings: Settings, store: StoreClient, cache_dir: Callable[[], str]) -> None:
+        """A job that crashes or hangs is saved below ``cache_dir()``."""
+        self._cache_dir = cache_dir
         self._settings = settings
         self._store = store
         self._pending: set[Build] = set()
@@ -45,7 +45,7 @@ class Builds:
     def request(
         self, job: Job, destination: Destination, priority: Priority, is_candidate: bool
     ) -> BuildRequest:
-        failures_folder = os.path.join(cache_dir(), "raycompile-failures")
+        failures_folder = os.path.join(self._cache_dir(), "raycompile-failures")
         store = None if self._store.is_skipped_for_now else self._store.spec
         return BuildRequest(job, destination, self._settings, priority, is_candidate, failures_folder, store)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 from torch._inductor import config
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from raycompile.client import failures
 from raycompile.compilation.builds import Builds
@@ -46,7 +47,7 @@ class Compilation:
         """The user has asked for one compile thread, so everything is built in this process."""
 
         self.store = StoreClient(settings, is_off=self.is_serial)
-        self.builds = Builds(settings, self.store)
+        self.builds = Builds(settings, self.store, cache_dir)
 
         self.is_timing = False
         """This process is timing a candidate itself. Whatever that compiles must wait for no tuning actor."""

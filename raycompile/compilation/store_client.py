@@ -5,8 +5,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import TypeVar
 
-import torch
-from torch._inductor import config
+from torch.compiler import config
 
 from raycompile.client import registry
 from raycompile.client.calls import NoAnswerError
@@ -22,7 +21,8 @@ _Answer = TypeVar("_Answer")
 
 
 class StoreClient:
-    def __init__(self, settings: Settings, is_off: bool) -> None:
+    def __init__(self, settings: Settings, is_off: bool, wait_if_skipped_s: float = 0.0) -> None:
+        self._wait_if_skipped_s = wait_if_skipped_s
         self._settings = settings
         self._is_off = is_off
 
@@ -34,7 +34,7 @@ class StoreClient:
         """None if the store is not to be used."""
         if self._is_off or config.force_disable_caches:
             return None
-        return self._settings.store_spec(torch.compiler.config.cache_key_tag)
+        return self._settings.store_spec(config.cache_key_tag)
 
     @property
     def is_skipped_for_now(self) -> bool:
@@ -57,7 +57,7 @@ class StoreClient:
     def _ask(self, question: Question[_Answer]) -> _Answer | None:
         wait_s = min(max(_SHORTEST_WAIT_S, self._settings.patience_s), _LONGEST_WAIT_S)
         if self.is_skipped_for_now and not isinstance(question, Put):
-            wait_s = 0
+            wait_s = self._wait_if_skipped_s
         with (
             contextlib.suppress(NoAnswerError, concurrent.futures.TimeoutError),
             activity.waiting("the store"),

@@ -164,6 +164,8 @@ def _constant(value: object, depth: int = 0) -> object:
         return kind, value.node.expr
     if isinstance(value, enum.Enum):
         return value
+    if kind.__name__ == "DeviceMesh" and kind.__module__.startswith("torch."):  # Each `mesh["tp"]` is new.
+        return value, tuple(value._dim_group_names)  # type: ignore[attr-defined]
     if depth < _DEEPEST and (parts := _parts(value)) is not None:
         return kind, tuple(_constant(part, depth + 1) for part in parts)
     return _Identity(value)

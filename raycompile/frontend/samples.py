@@ -66,6 +66,7 @@ def triton(_settings: Settings) -> Sample:
     from triton.runtime import driver
 
     from raycompile.kernels import triton_jobs
+    from raycompile.kernels.triton_calls import CompileCall
 
     triton_jobs.choose_tools()
     target = driver.active.get_current_target() if torch.cuda.is_available() else GPUTarget("cuda", 90, 32)
@@ -76,4 +77,4 @@ def triton(_settings: Settings) -> Sample:
             raise archive.ArchiveError("the result holds no binary")
         return f"it has this machine's hash ({target.backend} {target.arch})"
 
-    return Sample("Triton", triton_jobs.CompileCall(source, target, {}).job(), check)
+    return Sample("Triton", triton_jobs.job(CompileCall(source, target, {})), check)

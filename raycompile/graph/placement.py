@@ -21,6 +21,7 @@ from raycompile.torch_api.traits import (
     all_nodes,
     awaits_a_collective,
     is_from_dynamo,
+    reads_a_mesh,
     runs_collectives,
     times_candidates,
 )
@@ -57,10 +58,6 @@ class CompileHereError(Exception):
         self.reason = reason
 
 
-def has_other_ranks() -> bool:
-    return machine.ranks_here() > 1 or machine.has_several_nodes()
-
-
 def is_worth_sending(compilation: Compilation, requests: Sequence[Request]) -> bool:
     """If not, they are compiled here, and that is not counted."""
     settings = compilation.settings
@@ -73,7 +70,7 @@ def is_worth_sending(compilation: Compilation, requests: Sequence[Request]) -> b
     if settings.worker_wait_s:
         least_s = 0.0 if len(requests) > 1 else LEAST_S_IF_ASKED_FOR
     else:
-        least_s = LEAST_S_IF_SHARED if len(requests) > 1 or has_other_ranks() else LEAST_S_ALONE
+        least_s = LEAST_S_IF_SHARED if len(requests) > 1 or machine.has_other_ranks() else LEAST_S_ALONE
     return sum(it.estimated_s for it in requests) >= least_s
 
 
@@ -86,7 +83,7 @@ def _has_actors(compilation: Compilation) -> bool:
 
 def seconds_to_wait_for_an_actor(estimated_s: float) -> float:
     """How long this process, with nothing else to do, leaves a job in the queue before it takes it back."""
-    return min(_LONGEST_WAIT_S, _SHARE_SAVED_BY_RANKS * estimated_s) if has_other_ranks() else 0.0
+    return min(_LONGEST_WAIT_S, _SHARE_SAVED_BY_RANKS * estimated_s) if machine.has_other_ranks() else 0.0
 
 
 def takes_a_job_back(running: int, queued: int) -> bool:
@@ -164,7 +161,7 @@ def check_form(request: Request) -> None:
 def is_traced_here(request: Request) -> bool:
     """Tracing may run the user's code or read its tables. The graph's key shows more such cases."""
     return any(map(is_traceable_wrapper_subclass, request.inputs)) or any(
-        keys.is_collective(node.target)
+        keys.is_distributed(node.target)
         or str(node.target).startswith(_TRACED_HERE)
         or isinstance(node.meta.get("example_value"), torch.SymFloat)  # Dynamo may start over for it.
         for node in all_nodes(request.graph)
@@ -173,6 +170,8 @@ def is_traced_here(request: Request) -> bool:
 
 def check_for_generating(graph: GraphModule) -> None:
     """Raises CompileHereError. What only describing or pickling the ATen graph shows is not checked here."""
+    if any(map(reads_a_mesh, all_nodes(graph))):
+        raise CompileHereError("graph_cannot_be_sent", "it reads a device mesh")
     for target in filter(keys.is_collective, (node.target for node in all_nodes(graph))):
         if target.namespace == "symm_mem" or keys.passes_may_read_the_rank():
             raise CompileHereError("graph_cannot_be_sent", f"the code for {target} may depend on the rank")

@@ -7,6 +7,7 @@ from typing import Literal
 from raycompile.jobs.store_spec import Name, StoreSpec
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.jobs.trial import Timing, Trial
+from raycompile.jobs.triton_program import Program
 
 MAX_JOB_BYTES = 16 * 2**20
 """The largest source that is sent to the cluster. Kernels are tens of kilobytes; wrappers a few megabytes."""
@@ -34,6 +35,19 @@ class TritonBuild:
     @property
     def sources(self) -> dict[str, str]:
         return {f"{self.function}.py": self.source}
+
+
+@dataclass(frozen=True)
+class HandwrittenBuild:
+    """One of the program's own Triton kernels in one config."""
+
+    program: Program
+    hash: str
+    """As in a TritonBuild."""
+
+    @property
+    def sources(self) -> dict[str, str]:
+        return {f"{n}.{it.qualified_name}.py": it.source for n, it in enumerate(self.program.functions)}
 
 
 @dataclass(frozen=True)
@@ -101,7 +115,7 @@ class Job:
 
     name: str
     toolchain: Toolchain
-    build: TritonBuild | CppBuild | CppBatch | Trial | GraphBuild
+    build: TritonBuild | HandwrittenBuild | CppBuild | CppBatch | Trial | GraphBuild
 
     batch: str = ""
     """Jobs with the same non-empty value can be built in one run of the compiler."""

@@ -12,8 +12,8 @@ from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.context import bound
 from raycompile.compilation.futures import is_candidate_build
 from raycompile.jobs.protocol import Priority
-from raycompile.kernels import triton_jobs
-from raycompile.kernels.triton_jobs import CompileCall
+from raycompile.kernels import triton_calls, triton_jobs
+from raycompile.kernels.triton_calls import CompileCall
 from raycompile.torch_api.types import TritonConfig
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,8 @@ def capture(call: CompileCall) -> None:
 
 
 def can_send(compilation: Compilation, kernel: CachingAutotuner) -> bool:
-    is_ours = kernel.device_props.type in triton_jobs.BACKENDS
-    return is_ours and not compilation.is_serial and not triton_jobs.is_being_debugged()
+    is_ours = kernel.device_props.type in triton_calls.BACKENDS
+    return is_ours and not compilation.is_serial and not triton_calls.is_being_debugged()
 
 
 def start(
@@ -66,7 +66,7 @@ def start(
     build = (
         None
         if call.is_cached()
-        else compilation.builds.submit(call.job(), destination, priority, is_candidate_build.get())
+        else compilation.builds.submit(triton_jobs.job(call), destination, priority, is_candidate_build.get())
     )
     return Binary(call.hash, destination.folder, build)
 

@@ -18,9 +18,9 @@ from raycompile.compilation.compilation import SERIAL, Compilation
 from raycompile.compilation.context import bound
 from raycompile.compilation.futures import KernelFuture, PromotableFuture, is_candidate_build, wait_for
 from raycompile.jobs.protocol import Priority
-from raycompile.kernels import triton_builds, triton_jobs
+from raycompile.kernels import triton_builds, triton_calls, triton_jobs
 from raycompile.kernels.triton_builds import before_compile, capture
-from raycompile.kernels.triton_jobs import CompileCall
+from raycompile.kernels.triton_calls import CompileCall
 from raycompile.report.counters import counters
 from raycompile.torch_api.hook import Hook
 
@@ -51,16 +51,16 @@ submitter: ContextVar[Callable[[Compilation, Any], PromotableFuture]] = ContextV
 def _fetch(compilation: Compilation, call: CompileCall) -> None:
     """Get this build into Triton's cache, or count why Triton is about to do it here."""
     try:
-        if call.is_cached() and not triton_jobs.is_being_debugged():
+        if call.is_cached() and not triton_calls.is_being_debugged():
             return
         reason = (
             SERIAL
             if compilation.is_serial
             else "triton_debugging"
-            if triton_jobs.is_being_debugged()
+            if triton_calls.is_being_debugged()
             else None
         )
-        job, destination = (None, None) if reason else (call.job(), call.destination())
+        job, destination = (None, None) if reason else (triton_jobs.job(call), call.destination())
     except Exception as error:
         reason, job, destination = "cannot_be_sent", None, None
         compilation.warn_or_raise_on_fallback(
@@ -96,7 +96,7 @@ class _Pool:
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
-        if isinstance(kernel, CachingAutotuner) and kernel.device_props.type in triton_jobs.BACKENDS:
+        if isinstance(kernel, CachingAutotuner) and kernel.device_props.type in triton_calls.BACKENDS:
             return submitter.get()(self._compilation, kernel)
         self._compilation.warn_or_raise_on_fallback(
             "other_device", "raycompile builds Triton kernels only for CUDA and ROCm"
@@ -144,7 +144,7 @@ def _precompile_config(
     if (
         compilation is None
         or before_compile.get() is capture
-        or kernel.device_props.type not in triton_jobs.BACKENDS
+        or kernel.device_props.type not in triton_calls.BACKENDS
     ):
         return original(kernel, *args, **kwargs)
     triton_jobs.choose_tools()

@@ -1,29 +1,16 @@
-"""Turns a call of ``triton.compile`` into a job."""
+"""Turns Inductor's call of ``triton.compile`` into a job."""
 
 import functools
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 from torch._inductor.runtime import compile_tasks
-from triton import knobs
-from triton.compiler import compiler
-from triton.runtime import cache
 
-from raycompile.jobs import environment
-from raycompile.jobs.archive import Destination
-from raycompile.jobs.facts import content_fact
 from raycompile.jobs.job import Job, TritonBuild
-from raycompile.jobs.places import Places
 from raycompile.jobs.toolchain import Toolchain
-from raycompile.jobs.triton_hash import triton_hash
-
-BACKENDS = ("cuda", "hip")
-
-_FACTS = ("torch", "torch build", "triton", "triton build")
+from raycompile.kernels import triton_calls
+from raycompile.kernels.triton_calls import CompileCall
 
 
 def choose_tools() -> None:
@@ -47,87 +34,20 @@ def _forget_ptxas_version(*_paths: str | None) -> None:
 
 def toolchain() -> Toolchain:
     choose_tools()
-    env = environment.travelling("triton", os.environ)
-    env |= {
-        name: os.environ[name] for name in compiler.get_cache_invalidating_env_vars() if name in os.environ
-    }
-    return _toolchain(tuple(env.items()))
+    return triton_calls.toolchain()
 
 
-@functools.lru_cache(8)
-def _toolchain(env: tuple[tuple[str, str], ...]) -> Toolchain:
-    places = Places.here()
-    portable = {name: places.shorten(value) if name.endswith("_PATH") else value for name, value in env}
-    # Triton reads this one only as it is imported, so each job carries the value that is in force.
-    portable.pop("PTXAS_OPTIONS", None)
-    paths = [value for name, value in portable.items() if name.endswith("_PATH") and os.path.isabs(value)]
-    return Toolchain.describe("triton", [*_FACTS, *map(content_fact, sorted(paths))], portable, places)
-
-
-def is_being_debugged() -> bool:
-    """The user has asked Triton for dumps, overrides or hooks, which act in the process that builds."""
-    compilation = knobs.compilation
-    return bool(
-        compilation.always_compile
-        or compilation.dump_ir
-        or compilation.override
-        or compilation.use_ir_loc
-        or knobs.runtime.add_stages_inspection_hook
-        or os.environ.get("MLIR_ENABLE_DUMP", "0") != "0"
-        or os.environ.get("LLVM_IR_ENABLE_DUMP", "0") != "0"
+def job(call: CompileCall) -> Job:
+    source, function = call.source, call.source.fn.fn
+    path = function.__code__.co_filename
+    arguments = source.signature, source.constants, source.attrs, call.target, call.options_to_send()
+    build = TritonBuild(
+        source=Path(path).read_text(encoding="utf-8"),
+        path=path,
+        module=function.__module__,
+        function=function.__name__,
+        arguments=cloudpickle.dumps(arguments),
+        hash=call.hash,
     )
-
-
-@dataclass(frozen=True)
-class CompileCall:
-    """The arguments of one ``triton.compile``."""
-
-    source: Any
-    target: Any
-    options: Mapping[str, Any]
-
-    @functools.cached_property
-    def hash(self) -> str:
-        return triton_hash(self.source, self.target, self.options)
-
-    @functools.cached_property
-    def _manager(self) -> Any:
-        return cache.get_cache_manager(self.hash)
-
-    @property
-    def _group(self) -> str:
-        return f"{self.source.name[:150]}.json"
-
-    def is_cached(self) -> bool:
-        return self._group in (self._manager.get_group(self._group) or {})
-
-    def destination(self) -> Destination:
-        folder = os.path.abspath(os.path.join(knobs.cache.dir, cache._base32(self.hash)))
-        return Destination(folder, triton_index=f"__grp__{self._group}")
-
-    def adopt(self) -> None:
-        """Hand installed files to a cache manager of the user's own, which looks elsewhere."""
-        files = cache.FileCacheManager(cache._base32(self.hash)).get_group(self._group) or {}
-        group = {name: self._manager.put(Path(path).read_bytes(), name) for name, path in files.items()}
-        if group:
-            self._manager.put_group(self._group, group)
-
-    def job(self) -> Job:
-        source, function = self.source, self.source.fn.fn
-        path = function.__code__.co_filename
-        parsed = compiler.make_backend(self.target).parse_options(dict(self.options))
-        options = {"ptx_options": getattr(parsed, "ptx_options", None), **self.options}
-        if options["ptx_options"] is None:
-            del options["ptx_options"]
-        build = TritonBuild(
-            source=Path(path).read_text(encoding="utf-8"),
-            path=path,
-            module=function.__module__,
-            function=function.__name__,
-            arguments=cloudpickle.dumps(
-                (source.signature, source.constants, source.attrs, self.target, options)
-            ),
-            hash=self.hash,
-        )
-        tools = toolchain()
-        return Job(tools.key(self.hash), source.name, tools, build)
+    tools = toolchain()
+    return Job(tools.key(call.hash), source.name, tools, build)

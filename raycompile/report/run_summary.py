@@ -24,7 +24,7 @@ def save() -> None:
 def summary(folder: str) -> str:
     each = [Counter[str](json.loads(file.read_text())) for file in Path(folder).glob("*.json")]
     if not each:
-        return "raycompile: nothing was compiled with Inductor on this machine"
+        return "raycompile: nothing was compiled with Inductor or Triton on this machine"
     total = sum(each, Counter[str]())
     lines = [
         f"raycompile: {len(each)} process{'es' * (len(each) > 1)} compiled",

@@ -46,6 +46,10 @@ def has_several_nodes() -> bool:
     return (_number("SLURM_STEP_NUM_NODES") or 1) > 1
 
 
+def has_other_ranks() -> bool:
+    return ranks_here() > 1 or has_several_nodes()
+
+
 def cores_per_rank() -> float:
     """This rank's share of the cores, within the container's CPU quota. It can be less than one."""
     allowed = len(os.sched_getaffinity(0))

@@ -78,3 +78,15 @@ def runs_collectives() -> bool:
         or functorch_config._sync_decision_cross_ranks
         or getattr(functorch_config, "_sync_cache_decision_cross_ranks", False)
     )
+
+
+def mesh_in(value: Any) -> Any:
+    """From torch 2.14 on, a DTensor's mesh is an input of its graphs, in a wrapper. None for any other value."""
+    is_wrapper = isinstance(value, torch._library.fake_class_registry.FakeScriptObject)
+    return value.real_obj if is_wrapper and isinstance(value.real_obj, torch.distributed.DeviceMesh) else None
+
+
+def reads_a_mesh(node: Node) -> bool:
+    """Most ATen graphs only hand their meshes on, so that their code is the same for any."""
+    is_mesh = mesh_in(node.meta.get("val")) is not None
+    return is_mesh and (node.op != "placeholder" or any(it.op != "output" for it in node.users))

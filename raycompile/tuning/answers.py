@@ -27,8 +27,9 @@ from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.tuning import candidates, fusions, gpu_lease, padding, tuning_keys
 from raycompile.tuning.candidates import Candidate
-from raycompile.tuning.decision import Decision, Result, decide_here
+from raycompile.tuning.decision import Decision, decide_here
 from raycompile.tuning.questions import Choice, Fusion, Option, Padding, Question, SubgraphRequest
+from raycompile.tuning.sharing import Result
 
 log = logging.getLogger(__name__)
 

@@ -1,25 +1,20 @@
-"""One tuning decision: claimed once across all ranks, and timed by an actor or else in this process.
-
-A result is JSON, so that any rank can use it.
-"""
+"""One tuning decision: claimed once across all ranks, and timed by an actor or else in this process."""
 
 import contextlib
 import contextvars
-import json
 import logging
 import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import torch
 from torch._inductor import config
 
 from raycompile.client.calls import NoAnswerError
-from raycompile.client.client import Client
 from raycompile.client.ticket import Build, BuildInProcessError
 from raycompile.compilation import untrusted_timings
 from raycompile.compilation.compilation import Compilation, FeatureState
@@ -28,13 +23,14 @@ from raycompile.compilation.futures import PromotableFuture
 from raycompile.errors import CompileTimeoutError, RaycompileError
 from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.protocol import Priority
-from raycompile.jobs.questions import Claim, Measure, Publish, TunerHandle
+from raycompile.jobs.questions import Measure, Publish, TunerHandle
 from raycompile.jobs.trial import Timing, Trial
 from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.report.write_recording import recorder
-from raycompile.tuning import gpu_lease, timing_checks
+from raycompile.tuning import gpu_lease, sharing, timing_checks
 from raycompile.tuning.gpu_lease import AbandonedError, GpuLease
+from raycompile.tuning.sharing import Result
 
 log = logging.getLogger(__name__)
 
@@ -189,9 +185,11 @@ class Decision(PromotableFuture):
             )
             self.set_result(None)
 
-    def _decide(self) -> "Result":
+    def _decide(self) -> Result:
         client = self._lease.client
-        if (found := _stored(self._compilation, self.key) or _claim(client, self.key)) is not None:
+        if (
+            found := sharing.stored(self._compilation.store, self.key) or sharing.claim(client, self.key)
+        ) is not None:
             counters.add("decisions_joined")
             self._compilation.builds.cancel(self._builds)
             return found
@@ -221,35 +219,9 @@ class Decisions(FeatureState):
         wait(self.by_key.values())
 
 
-class Result(NamedTuple):
-    value: Any
-    """Anything that JSON can hold."""
-
-    is_trusted: bool
-
-
-def _claim(client: Client, key: str) -> Result | None:
-    """Another rank's result, or None once the decision is this rank's to make."""
-    published = client.call(Claim(key)).result()
-    return None if published is None else Result(*json.loads(published))
-
-
 def _publish(compilation: Compilation, key: str, own: Result, may_store: bool = True) -> Result:
-    """Returns the result that all ranks use, which is the first."""
-    counters.add("decisions_made")
-    client = compilation.builds.client
-    standing = offered = json.dumps(own)
-    with contextlib.suppress(NoAnswerError):
-        standing = (client.is_up and client.call(Publish(key, offered)).result()) or offered
-    if may_store and own.is_trusted and standing == offered and config.autotune_local_cache:
-        compilation.store.put("tuning", key, json.dumps(own.value).encode())
-    log.debug("decided %s: %s", key, standing)
-    return Result(*json.loads(standing))
-
-
-def _stored(compilation: Compilation, key: str) -> Result | None:
-    value = compilation.store.fetch("tuning", key)
-    return None if value is None else Result(json.loads(value), is_trusted=True)
+    store = compilation.store if may_store and config.autotune_local_cache else None
+    return sharing.publish(compilation.builds.client, store, key, own)
 
 
 def decide_here(compilation: Compilation, key: str, index: int, measure: Callable[[], Any]) -> Result:
@@ -259,11 +231,11 @@ def decide_here(compilation: Compilation, key: str, index: int, measure: Callabl
     client = compilation.builds.client
     # A sidecar is not worth starting for this, nor a coordinator worth waiting for.
     is_open, is_up = client.is_open, client.is_up
-    found = _stored(compilation, key) if is_open else None
+    found = sharing.stored(compilation.store, key) if is_open else None
     if found is None and is_up:
         torch.cuda.synchronize(index)  # A collective in flight must not hold up the ranks that wait for us.
         with contextlib.suppress(NoAnswerError), activity.waiting("another rank's tuning"):
-            found = _claim(client, key)
+            found = sharing.claim(client, key)
     if found is not None:
         counters.add("decisions_joined")
     else:

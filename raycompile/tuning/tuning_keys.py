@@ -1,14 +1,11 @@
 """The keys under which ranks and jobs share tuning results. docs/store.md says what they cover."""
 
 import builtins
-import contextlib
-import functools
 import hashlib
 import os
 import re
 import symtable
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 from torch._inductor import config
@@ -19,29 +16,15 @@ from raycompile.kernels import triton_jobs
 from raycompile.torch_api import torch_flags
 from raycompile.torch_api.autotuner import config_to_json
 from raycompile.torch_api.types import TritonConfig
+from raycompile.tuning import sharing
 
 _LIBRARIES = {"tl", "tl_math", "libdevice", "triton_helpers", *vars(builtins)}
 _INDEX_VARIABLE = re.compile(r"\b([xyz]|r\d_)\d+\b")
 
 
-@functools.cache
-def _driver_version() -> list[str]:
-    with contextlib.suppress(OSError):
-        return re.findall(r"\d+\.[\d.]+", Path("/proc/driver/nvidia/version").read_text())[:1]
-    return []
-
-
 def timing_environment(index: int) -> str:
     """All that a timing depends on, apart from the candidates. The GPU's index is not part of it."""
-    properties = torch.cuda.get_device_properties(index)
-    gpu = (
-        properties.name,
-        properties.multi_processor_count,
-        torch.version.cuda,
-        torch.version.hip,
-        _driver_version(),
-        torch_flags.cudnn_version(),
-    )
+    gpu = *sharing.gpu_model(index), torch_flags.cudnn_version()
     may_keep = config.autotune_local_cache and not config.force_disable_caches
     tag = torch.compiler.config.cache_key_tag if may_keep else os.urandom(16)
     return triton_jobs.toolchain().key(gpu, torch_key(), torch_flags.read(), tag)

@@ -9,9 +9,9 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from raycompile.jobs.job import Job, RejectedError, TritonBuild
+from raycompile.jobs.job import HandwrittenBuild, Job, RejectedError, TritonBuild
 from raycompile.jobs.triton_hash import triton_hash
-from raycompile.workers import torch_stubs
+from raycompile.workers import torch_stubs, triton_program
 from raycompile.workers.handler import BuildHandler, Setup
 
 
@@ -29,16 +29,33 @@ class TritonHandler(BuildHandler):
         vars(helpers).update(set_driver_to_gpu=lambda: None)
 
     def build(self, job: Job, folder: Path) -> dict[str, bytes]:
+        os.environ["TRITON_CACHE_DIR"] = str(folder)
+        if isinstance(job.build, HandwrittenBuild):
+            kind, arguments, target, options = triton_program.rebuild(job.build.program)
+            libraries = {name: self.setup.places.expand(it) for name, it in options["extern_libs"]}
+            return _compile(kind(*arguments), target, options | {"extern_libs": libraries}, job.build.hash)
         assert isinstance(job.build, TritonBuild)
-        return _compile(job.build, folder)
+        return _compile_inductors(job.build)
 
 
-def _compile(spec: TritonBuild, folder: Path) -> dict[str, bytes]:
-    import cloudpickle
+def _compile(source: object, target: object, options: dict[str, object], expected: str) -> dict[str, bytes]:
     import triton
+
+    if (found := triton_hash(source, target, options)) != expected:
+        raise RuntimeError(f"Triton's hash is {found} on the worker and {expected} on the asker")
+    try:
+        kernel = triton.compile(source, target=target, options=options)
+    except (OSError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        raise RejectedError(traceback.format_exc(), type(error).__name__) from error
+    return {name: Path(path).read_bytes() for name, path in kernel.metadata_group.items()}
+
+
+def _compile_inductors(spec: TritonBuild) -> dict[str, bytes]:
+    import cloudpickle
     from triton.compiler import ASTSource
 
-    os.environ["TRITON_CACHE_DIR"] = str(folder)
     # Triton reads a kernel's source through linecache, so the asker's file need not exist here.
     # Like linecache, end the last line: a template's file does not, and the hash covers it.
     lines = [f"{line}\n" for line in spec.source.removesuffix("\n").split("\n")]
@@ -48,15 +65,7 @@ def _compile(spec: TritonBuild, folder: Path) -> dict[str, bytes]:
         exec(compile(_without_heuristics(spec), spec.path, "exec", dont_inherit=True), vars(module))
         signature, constants, attributes, target, options = cloudpickle.loads(spec.arguments)
         source = ASTSource(getattr(module, spec.function), signature, constants, attributes)
-        if (found := triton_hash(source, target, options)) != spec.hash:
-            raise RuntimeError(f"Triton's hash is {found} on the worker and {spec.hash} on the asker")
-        try:
-            kernel = triton.compile(source, target=target, options=options)
-        except (OSError, MemoryError, ImportError):
-            raise
-        except Exception as error:
-            raise RejectedError(traceback.format_exc(), type(error).__name__) from error
-        return {name: Path(path).read_bytes() for name, path in kernel.metadata_group.items()}
+        return _compile(source, target, options, spec.hash)
     finally:
         del sys.modules[spec.module]
         linecache.cache.pop(spec.path, None)

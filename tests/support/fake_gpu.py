@@ -12,6 +12,9 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.device_interface import CudaInterface
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from raycompile.graph.actor import cpu_constants
+from raycompile.graph.remote import target
+from raycompile.torch_api.hook import are_installed
 from tests.support import fake_timing
 from tests.support.kernels import matmul_relu
 from tests.support.stub_driver import FOR_CUDA_STUB
@@ -60,9 +63,10 @@ def _forget_what_torch_knows():
                 function.cache_clear()
 
 
-def install(monkeypatch):
+def install(monkeypatch, has_cuda_stub=False):
     """Returns what to call after `monkeypatch` is undone."""
     import triton
+    from torch._inductor.fx_passes import joint_graph
     from torch._inductor.runtime import triton_helpers
     from triton.backends.compiler import GPUTarget
 
@@ -84,7 +88,13 @@ def install(monkeypatch):
     monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
     monkeypatch.setattr("raycompile.workers.cuda_stub.read_properties", lambda _: FOR_CUDA_STUB)
     fake_timing.install(monkeypatch)
-    return install_device(monkeypatch)
+    patterns, forget = joint_graph.lazy_init, install_device(monkeypatch)
+    if has_cuda_stub:  # Autograd can trace then.
+        monkeypatch.setattr(joint_graph, "lazy_init", patterns)
+        monkeypatch.setattr(torch.cuda, "default_generators", target.Generators())
+        for hook in () if are_installed(cpu_constants.HOOKS) else cpu_constants.HOOKS:
+            hook.install()
+    return forget
 
 
 def turn_into_mi300(monkeypatch):

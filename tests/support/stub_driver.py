@@ -20,26 +20,19 @@ def main(folder, family, *extras):
     stub.describe(FOR_CUDA_STUB, 0)
     import pytest
     import torch
-    from torch._inductor.fx_passes import joint_graph
     from torch._inductor.graph import GraphLowering
     from torch._inductor.utils import fresh_cache
     from torch._subclasses import FakeTensorMode
 
     import raycompile
-    from raycompile.graph.actor import cpu_constants
     from raycompile.graph.caching import fingerprint
-    from raycompile.graph.remote import gpu_index, target
+    from raycompile.graph.remote import gpu_index
     from tests.support import fake_gpu
     from tests.support.checks import comparable
     from tests.support.families import FAMILIES
 
-    patterns = joint_graph.lazy_init
-    fake_gpu.install(patch := pytest.MonkeyPatch())
-    patch.setattr(joint_graph, "lazy_init", patterns)
-    patch.setattr(torch.cuda, "default_generators", target.Generators())
+    fake_gpu.install(patch := pytest.MonkeyPatch(), has_cuda_stub=True)
     patch.setattr(fingerprint, "STOCK", {*fingerprint.STOCK, "tests"})
-    for hook in cpu_constants.HOOKS:
-        hook.install()
     raycompile.configure(fallback=False, worker_wait_s=120)
 
     make, make_inputs = FAMILIES[family]

@@ -158,6 +158,10 @@ def test_four_ranks_of_fsdp2_and_tensor_parallel_compile_each_piece_once(run_pyt
             def forward(self, x):
                 return x + self.down(self.up(x).tanh())
 
+        class Model(nn.Sequential):
+            def forward(self, x):
+                return super().forward(x)
+
         rank, keys, send = int(os.environ["RANK"]), set(), SentJob._send
         SentJob._send = lambda sent, job: keys.add((job.build.stage, job.key)) or send(sent, job)
         raycompile.configure(pieces="on", worker_wait_s=120)
@@ -167,7 +171,7 @@ def test_four_ranks_of_fsdp2_and_tensor_parallel_compile_each_piece_once(run_pyt
         def losses(backend):
             torch.compiler.reset()
             torch.manual_seed(0)
-            model = nn.Sequential(*(Block() for _ in range(6)))
+            model = Model(*(Block() for _ in range(6)))
             for block in model:
                 plan = dict(up=parallel.ColwiseParallel(), down=parallel.RowwiseParallel())
                 parallel.parallelize_module(block, mesh["tp"], plan)

@@ -39,7 +39,7 @@ from raycompile.system import digests
 from raycompile.system.processes import PACKAGE
 from raycompile.torch_api import torch_flags
 from raycompile.torch_api.hook import Hook
-from raycompile.torch_api.traits import accelerators, all_nodes, plain_tensors
+from raycompile.torch_api.traits import accelerators, all_nodes, mesh_in, plain_tensors, reads_a_mesh
 
 log = logging.getLogger(__name__)
 
@@ -232,6 +232,8 @@ def facts_of_traced(graph: GraphModule, inputs: Sequence[object]) -> Iterator[ob
             if is_collective(operator):
                 has_collectives = True
                 yield [groups.get(name) for name in arguments if isinstance(name, str)]
+        if reads_a_mesh(node):
+            yield _mesh(mesh_in(node.meta["val"]))
         if "constant_args_idx" in node.kwargs:  # One of the user's Triton kernels.
             kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
             yield [getattr(kernel, it, None) for it in ("restore_value", "reset_to_zero")]
@@ -264,6 +266,11 @@ def _facts_of_dynamos(graph: GraphModule, inputs: Any) -> Iterator[object]:
     graph = getattr(graph, "gm", graph)  # Compiled autograd wraps its graphs.
     yield from _gpus_beyond_inputs(graph, inputs)
     yield from _places_in_storage(graph, inputs)
+    examples = (
+        *inputs,
+        *(node.meta.get("example_value") for node in all_nodes(graph) if node.op == "get_attr"),
+    )
+    yield from ((position, _mesh(it)) for position, it in enumerate(map(mesh_in, examples)) if it is not None)
     used = {id(it): it for it in (*_leaves(*inputs), *_used_by(graph))}
     values = [getattr(it, "real_obj", it) if _is_opaque(it) else it for it in used.values()]
     if any(map(is_distributed, values)) and (groups := _groups()):
@@ -391,7 +398,20 @@ def _autograds_key(
     return key, details
 
 
+def _reduce_object(original: Callable[..., Any], pickler: Any, value: Any) -> Any:
+    """torch pickles a mesh into its keys, with parts that differ in every process. Ours describe the mesh."""
+    if context.current() is None or mesh_in(value) is None:
+        return original(pickler, value)
+    return str, (value.script_class_name,)
+
+
 HOOKS = [
+    Hook(
+        "torch._inductor.codecache:FxGraphCachePickler._reduce_fake_script_object",
+        ("self",),
+        _reduce_object,
+        is_optional=True,
+    ),
     Hook("torch._inductor.codecache:compiled_fx_graph_hash", ("gm", "example_inputs"), _inductors_key),
     Hook("torch._functorch._aot_autograd.autograd_cache:autograd_cache_key", (), _autograds_key),
 ]

@@ -25,6 +25,7 @@ from raycompile.graph.remote.gpu_index import Renumbering
 from raycompile.graph.remote.logs import LogSettings
 from raycompile.graph.remote.probed import Probed
 from raycompile.graph.remote.target import Gpu
+from raycompile.torch_api.traits import mesh_in
 
 # These hold Dynamo's own objects, or the user's.
 _DRIVERS_NOTES = {"grapharg", "dynamo_flat_name_to_original_fqn"}
@@ -187,6 +188,8 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if isinstance(value, torch.Tensor):
             return Reader.fake, (_TheReader, _TensorForm.of(value))
+        if mesh_in(value) is not None and self._takes_constants:
+            return type(value), (None, value.script_class_name, None)
         if isinstance(value, torch.Generator):
             return _generator, (value.device,)
         if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):

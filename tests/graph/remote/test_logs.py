@@ -36,7 +36,7 @@ def test_torch_logs_and_torch_trace(cluster, empty_caches, tmp_path):
     records = [json.loads(it.partition("] ")[2]) for it in lines]
     for name in ("aot_forward_graph", "aot_backward_graph", "inductor_output_code"):
         assert {it["frame_id"] for it in records if name in it} == {0}
-    assert "before_joint_graph" in {it["artifact"]["name"] for it in records if "artifact" in it}
+    assert "before_post_grad_graph" in {it["artifact"]["name"] for it in records if "artifact" in it}
 
 
 @pytest.mark.usefixtures("on_cluster", "every_graph_is_sent")

@@ -98,7 +98,7 @@ def test_the_cases_that_need_cudas_answers():
     cases = Path(__file__).with_name("with_cuda_stub.py")
     command = [sys.executable, "-m", "pytest", "-p", "tests.support.cuda_stub", "--tb=short", cases]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:]
+    assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout[-6000:]
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The Triton kernels that a program launches itself. Nothing here imports Inductor."""
