@@ -200,6 +200,8 @@ class Settings:
     progress: bool = _setting(True, _flag)
     """Show long compiles on the terminal, if there is one and this is rank 0."""
 
+    debug: bool = _setting(False, _flag)
+    """Print the debug log on standard error."""
     record: str = _setting("", _record)
     """The folder to record compiles in, for ``raycompile report``."""
 
@@ -211,10 +213,10 @@ class Settings:
     def cluster(self) -> ClusterSpec:
         return ClusterSpec(self.address, self.allow_unauthenticated)
 
-    def store_spec(self, tag: str = "") -> StoreSpec | None:
+    def store_spec(self, tag: str = "", job: str = "") -> StoreSpec | None:
         if self.store_mode == "off":
             return None
-        return StoreSpec(self.store, self.store_mode == "readwrite", self.store_max_bytes, tag)
+        return StoreSpec(self.store, self.store_mode == "readwrite", self.store_max_bytes, tag, job)
 
     @property
     def store_max_bytes(self) -> int | None:

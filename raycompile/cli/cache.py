@@ -5,18 +5,21 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
 from raycompile import settings
 from raycompile.errors import RaycompileError
 from raycompile.jobs.store_spec import KINDS, Name
-from raycompile.store import transfer
+from raycompile.store import notes, transfer
 from raycompile.store.files import ServiceError
-from raycompile.store.store import Store, describe_cap
-from raycompile.system.redaction import redact
+from raycompile.store.notes import GraphNote
+from raycompile.store.store import Store, StoreError, describe_cap
+from raycompile.system.redaction import printable, redact
 
 _store_option = click.option("--store", help="A folder or an fsspec URL. By default, the `store` setting.")
+_job_option = click.option("--job", help="Only what the job with this TORCH_COMPILE_JOB_ID has used.")
 
 
 @contextlib.contextmanager
@@ -53,20 +56,49 @@ def info(store: str | None) -> None:
 @cache.command()
 @_store_option
 @click.argument("kinds", nargs=-1, type=click.Choice(KINDS, case_sensitive=False))
+@click.option("--function", help="Only graphs whose function's name holds this text, in any case.")
+@click.option("--namespace", help="The same, for the namespace.")
+@click.option("--torch", help="The same, for torch's version.")
+@click.option("--gpu", help="The same, for the GPU's model.")
+@_job_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def ls(store: str | None, kinds: tuple[str, ...], as_json: bool) -> None:
-    """List all entries, or those of the given kinds, the most recently used first."""
+def ls(
+    store: str | None, kinds: tuple[str, ...], job: str | None, as_json: bool, **texts: str | None
+) -> None:
+    """List all entries but notes, or those of the given kinds, the most recently used first."""
     with _opened(store) as (opened, _):
-        found = sorted(opened.entries(list(dict.fromkeys(kinds or KINDS))), key=lambda it: -it[1].used_at)
-    now = time.time()
-    rows = [(name.kind, name.key, file.size, max(0, round(now - file.used_at))) for name, file in found]
+        listed = list(dict.fromkeys(kinds or (it for it in KINDS if it != notes.KIND)))
+        found = sorted(opened.entries(listed), key=lambda it: -it[1].used_at)
+        of_graphs, of_job = notes.of_graphs(opened) if "graphs" in listed else {}, _entries_of(opened, job)
+    now, rows = time.time(), list[dict[str, Any]]()
+    for name, file in found:
+        note = of_graphs.get(name.key, GraphNote())._asdict()
+        fits = all(it.strip().lower() in note[field].lower() for field, it in texts.items() if it)
+        if fits and (of_job is None or name in of_job):
+            age_s = max(0, round(now - file.used_at))
+            rows.append({"kind": name.kind, "key": name.key, "bytes": file.size, "age_s": age_s, **note})
     if as_json:
-        entries = [dict(zip(("kind", "key", "bytes", "age_s"), row, strict=True)) for row in rows]
-        click.echo(json.dumps({"location": opened.location, "entries": entries}))
+        click.echo(json.dumps({"location": opened.location, "entries": rows}))
         return
-    click.echo(f"{'Kind':8} {'Key':16} {'Bytes':>13} {'Age':>7}")
-    for kind, key, size, age_s in rows:
-        click.echo(f"{kind:8} {key[:16]} {size:13,} {_age(age_s):>7}")
+    click.echo(f"{'Kind':8} {'Key':16} {'Bytes':>13} {'Age':>7}  Function, namespace, torch and GPU")
+    for it in rows:
+        about = printable(", ".join(filter(None, map(it.get, GraphNote._fields))))
+        click.echo(
+            f"{it['kind']:8} {it['key'][:16]} {it['bytes']:13,} {_age(it['age_s']):>7}  {about}".rstrip()
+        )
+
+
+def _entries_of(store: Store, job: str | None) -> set[Name] | None:
+    if job is None:
+        return None
+    if job not in (jobs := notes.of_jobs(store)):
+        known = (
+            f"It has {', '.join(map(repr, sorted(jobs)))}."
+            if jobs
+            else "Set TORCH_COMPILE_JOB_ID for its run."
+        )
+        raise StoreError(f"The store at {store.location} has no job {job!r}. {known}")
+    return jobs[job] | {Name(notes.KIND, it.key) for it in jobs[job] if it.kind == "graphs"}
 
 
 def _age(seconds: int) -> str:
@@ -81,6 +113,7 @@ def verify(store: str | None, repair: bool) -> None:
     """Check every entry. Exits with 1 if damaged ones remain."""
     damaged: list[Name] = []
     with _opened(store) as (opened, _):
+        opened.check_is_there()
         sound = sum(1 for _ in transfer.sound_entries(opened, damaged))
         for name in damaged:
             click.echo(f"{'Removed' if repair else 'Damaged'}: {name.kind}/{name.key}")
@@ -130,12 +163,18 @@ def clear(store: str | None, kinds: tuple[str, ...]) -> None:
 
 @cache.command()
 @_store_option
+@_job_option
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-def export(store: str | None, file: Path) -> None:
-    """Write the whole store to FILE."""
+def export(store: str | None, job: str | None, file: Path) -> None:
+    """Write the whole store to FILE, or one job's entries."""
     damaged: list[Name] = []
     with _opened(store) as (opened, _):
-        count = transfer.export(opened, file, damaged)
+        opened.check_is_there()
+        if (only := _entries_of(opened, job)) is not None:
+            lost = {it for it in only if it.kind != notes.KIND and opened.get(it, may_write=False) is None}
+            if lost:
+                click.echo(f"{len(lost):,} entries that this job has used are gone or damaged", err=True)
+        count = transfer.export(opened, file, damaged, only)
     click.echo(
         f"Exported {count:,} entries" + (f", and left out {len(damaged):,} damaged" if damaged else "")
     )

@@ -8,7 +8,7 @@ import click
 
 from raycompile import settings
 from raycompile.errors import RaycompileError
-from raycompile.report import read_recording
+from raycompile.report import ranks, read_recording
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
@@ -21,7 +21,7 @@ _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 def report(path: Path | None, as_json: bool, html: Path | None, trace: Path | None) -> None:
     """Show where the time of a recorded compile went.
 
-    PATH is a recording, or a folder whose newest is taken. By default, that of the `record` setting.
+    PATH is a recording, or a folder whose newest job is taken. By default, that of the `record` setting.
     """
     from rich.console import Console
 
@@ -29,10 +29,10 @@ def report(path: Path | None, as_json: bool, html: Path | None, trace: Path | No
 
     try:
         location = path or Path(settings.resolve().record or settings.default_record_folder())
-        file, *others = read_recording.find(location.expanduser())
-        found = read_recording.read(file)
+        files = read_recording.find(location.expanduser())
+        found = ranks.combine([read_recording.read(it) for it in ranks.of_newest_job(files)])
         for output in filter(None, (html, trace)):
-            if output.expanduser().resolve() in [it.resolve() for it in (file, *others)]:
+            if output.expanduser().resolve() in [it.resolve() for it in files]:
                 raise click.ClickException(f"{output} is a recording. Name another file to write.")
         if html:
             html.expanduser().write_text(views.page(found), encoding="utf-8", errors="replace")
@@ -40,8 +40,9 @@ def report(path: Path | None, as_json: bool, html: Path | None, trace: Path | No
             trace.expanduser().write_text(json.dumps(views.trace(found)))
     except (RaycompileError, OSError) as error:
         raise click.ClickException(str(error)) from None
-    if others:
-        click.echo(f"The newest of {len(others) + 1} recordings: {file}", err=True)
+    if len(files) > (len(found.ranks) or 1):
+        with_peers = ", with the other ranks of its job" * bool(found.ranks)
+        click.echo(f"The newest of {len(files)} recordings{with_peers}: {files[0]}", err=True)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(found), indent=2))
     else:

@@ -17,6 +17,7 @@ from pathlib import Path
 import click
 
 from raycompile import settings
+from raycompile.cli import warming
 from raycompile.errors import SettingError
 from raycompile.jobs.environment import ENABLE_VARIABLE
 from raycompile.report import closing_summary
@@ -27,20 +28,33 @@ _POLL_S = 0.1
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--warm",
+    is_flag=True,
+    help="Fill the store: use empty local caches, and fail if anything was not stored.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...]) -> None:
+def run(warm: bool, command: tuple[str, ...]) -> None:
     """Run COMMAND with RAYCOMPILE_ENABLE=1, and then say what the cluster did for it."""
     try:
-        settings.resolve()
+        chosen = settings.resolve()
     except SettingError as error:
         raise click.ClickException(str(error)) from None
+    if warm and chosen.store_mode != "readwrite":
+        raise click.ClickException(
+            f"--warm cannot fill the store, because store_mode is {chosen.store_mode}."
+        )
     folder = tempfile.mkdtemp(prefix="raycompile-run-")
-    closing_summary.expect(folder, os.getpid())
+    env = {**os.environ, ENABLE_VARIABLE: "1", settings.SUMMARY_VARIABLE: folder}
     try:
+        if warm:
+            status = warming.run(command, env, folder, chosen)
+            shutil.rmtree(folder, ignore_errors=True)
+            raise SystemExit(status)
+        closing_summary.expect(folder, os.getpid())
         _start_watcher(folder)
         for number in _IGNORED_BY_PYTHON:  # The command would inherit that.
             signal.signal(number, signal.SIG_DFL)
-        env = {**os.environ, ENABLE_VARIABLE: "1", settings.SUMMARY_VARIABLE: folder}
         os.execvpe(command[0], command, env)
     except (OSError, ValueError) as error:  # An empty name is a ValueError.
         shutil.rmtree(folder, ignore_errors=True)

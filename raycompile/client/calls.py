@@ -13,11 +13,13 @@ from raycompile.jobs.questions import (
     Fetch,
     Measure,
     Publish,
+    Put,
     Question,
     Reclaim,
     StoreQuestion,
 )
 from raycompile.report.counters import counters
+from raycompile.report.store_use import store_use
 from raycompile.system.clock import AwakeClock
 
 _ANSWER_S = 60.0
@@ -39,6 +41,7 @@ class _PendingCall(NamedTuple):
     question: Question[object]
     answer: Future[Any]
     asked_at: float
+    is_repeat: bool
 
 
 def _work_s(question: Question[object]) -> float:
@@ -63,15 +66,16 @@ class Calls:
     def __bool__(self) -> bool:
         return bool(self._pending)
 
-    def send(self, question: Question[_Answer], answer: Future[_Answer]) -> None:
-        self._pending[number := next(self._numbers)] = _PendingCall(
-            question, answer, now := self._clock.now()
-        )
-        self._cluster.open()
-        if self._cluster.down_because is not None:
+    def send(self, question: Question[_Answer], answer: Future[_Answer], is_repeat: bool = False) -> None:
+        number, now = next(self._numbers), self._clock.now()
+        self._pending[number] = _PendingCall(question, answer, now, is_repeat)
+        is_for_store = isinstance(question, StoreQuestion)
+        if is_for_store or self._cluster.down_because is None:
+            self._cluster.open()
+        if self._cluster.down_because is not None and not (is_for_store and self._cluster.is_open):
             self._fail(number, self._cluster.down_because)
             return
-        is_paused = now < self._paused_until and not isinstance(question, StoreQuestion)
+        is_paused = now < self._paused_until and not is_for_store
         if not is_paused or isinstance(question, Publish | Reclaim):  # Other ranks may wait for these two.
             self._cluster.send(Call(number, question))
         if is_paused:
@@ -85,12 +89,18 @@ class Calls:
             self._measured_at = self._clock.now()
         if reply.error:
             call.answer.set_exception(NoAnswerError(reply.error))
-        else:
-            call.answer.set_result(reply.answer)
+            return
+        if isinstance(question := call.question, Put) or (
+            isinstance(question, Fetch) and reply.answer is not None
+        ):
+            store_use.note(
+                self._cluster.spec, question.store, question.name, is_new=isinstance(question, Put)
+            )
+        call.answer.set_result(reply.answer)
 
     def fail_overdue(self) -> None:
         now = self._clock.now()
-        for number, (question, _, asked_at) in list(self._pending.items()):
+        for number, (question, _, asked_at, _) in list(self._pending.items()):
             limit_s = _ANSWER_S + _work_s(question) + (_CONNECT_S if self._cluster.status is None else 0)
             # Trials queue for their GPU, so one is not late while others are being answered.
             progress_at = self._measured_at if isinstance(question, Measure) else 0.0
@@ -100,6 +110,15 @@ class Calls:
                 counters.warn_once("no_answer", f"going on without the cluster's answer: {cause}")
                 if not isinstance(question, StoreQuestion | Reclaim):  # Reclaim waits for a running trial.
                     self._paused_until = now + _PAUSE_S
+                self._fail(number, cause)
+
+    def on_cluster_lost(self, cause: str) -> None:
+        """The next sidecar can answer for the store without the cluster."""
+        for number, call in list(self._pending.items()):
+            if isinstance(call.question, StoreQuestion) and not call.is_repeat:
+                del self._pending[number]
+                self.send(call.question, call.answer, is_repeat=True)
+            else:
                 self._fail(number, cause)
 
     def fail_all(self, cause: str) -> None:

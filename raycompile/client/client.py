@@ -235,7 +235,7 @@ class Client:
     def _on_notices(self, sidecar: SidecarProcess, notices: list[Notice]) -> None:
         for notice in self._cluster.accept(sidecar, notices):
             if isinstance(notice, protocol.Lost):
-                self._on_lost(notice.cause)
+                self._on_lost(notice)
             elif isinstance(notice, protocol.Reply):
                 self._calls.on_reply(notice)
             elif isinstance(notice, protocol.StoreTrouble):
@@ -261,14 +261,14 @@ class Client:
         elif isinstance(notice, Finished):
             self._on_finished(ticket, notice)
 
-    def _on_lost(self, cause: str) -> None:
+    def _on_lost(self, lost: protocol.Lost) -> None:
         if was_up := self._cluster.status is not None:
             self._stalled_since = self._clock.now()
-        self._cluster.fail(cause)
-        self._calls.fail_all(cause)
+        self._cluster.fail(lost)
+        self._calls.on_cluster_lost(lost.cause)
         counters.workers = 0
         if was_up and self._tickets:
-            counters.warn_once("no_cluster", f"lost the cluster, and will reconnect. The cause: {cause}")
+            counters.warn_once("no_cluster", f"lost the cluster, and will reconnect. The cause: {lost.cause}")
         self._reviewed_at = 0.0
         if (resent := self._tickets.on_cluster_lost()) and was_up:
             counters.add("retries", resent)
@@ -276,7 +276,7 @@ class Client:
     def _on_finished(self, ticket: Ticket, finished: Finished) -> None:
         self._tickets.on_finished(ticket)
         if finished.outcome.verdict is Verdict.BUILT:
-            accounting.built_by_cluster(ticket, finished)
+            accounting.built_by_cluster(self._cluster.spec, ticket, finished)
             self._end(ticket, finished.outcome.seconds)
         else:
             has_last_try = ticket.request.settings.fallback and not ticket.request.job.is_graph
@@ -296,6 +296,7 @@ class Client:
                 return
             accounting.built_here(ticket, outcome, reason)
             if store := ticket.request.store:
+                files = archive.with_cost(files, outcome.seconds)
                 self._calls.send(Put(store, ticket.request.job.name_in(store), files, False), Future())
             self._end(ticket, outcome.seconds)
 
@@ -321,7 +322,7 @@ class Client:
 
     def _review(self) -> None:
         if lost := self._cluster.check_timeout():
-            self._on_lost(lost.cause)
+            self._on_lost(lost)
         if self._clock.now() - self._calls_checked_at > _TICK_S:
             self._calls_checked_at = self._clock.now()
             self._calls.fail_overdue()

@@ -25,12 +25,12 @@ class ClusterConnection:
     def __init__(
         self, cluster: ClusterSpec, clock: AwakeClock, deliver: Callable[[SidecarProcess, list[Notice]], None]
     ) -> None:
-        self._spec = cluster
+        self.spec = cluster
         self._clock = clock
         self._deliver = deliver
         self._sidecar: SidecarProcess | None = None
         self._heard_at = 0.0
-        self._retry_at = 0.0
+        self._retry_at = self._may_open_at = 0.0
         self._retry_s = _FIRST_RETRY_S
 
         self.status: Status | None = None
@@ -50,17 +50,23 @@ class ClusterConnection:
     def is_open(self) -> bool:
         return self._sidecar is not None
 
+    @property
+    def is_retrying(self) -> bool:
+        """Whether a sidecar is free to try the cluster, and does not only serve the store."""
+        return self.is_open and self._clock.now() >= self._retry_at
+
     def has_workers(self, toolchain: Toolchain) -> bool:
         return self.status is not None and bool(self.status.workers.get(toolchain))
 
     def open(self) -> None:
-        """Start a sidecar, unless there is one or the last failed too recently."""
-        if self._sidecar is not None or self._clock.now() < self._retry_at:
+        """Start a sidecar, unless there is one or the last failed by itself too recently."""
+        if self._sidecar is not None or (now := self._clock.now()) < self._may_open_at:
             return
+        retry_after_s = None if self.down_because is None else max(0.0, self._retry_at - now)
         try:
-            self._sidecar = SidecarProcess(self._spec, self._deliver)
+            self._sidecar = SidecarProcess(self.spec, self._deliver, retry_after_s=retry_after_s)
         except OSError as error:
-            self.fail(f"the sidecar process did not start: {error}")
+            self.fail(Lost(f"the sidecar process did not start: {error}", is_clusters_fault=False))
         self._heard_at = self._clock.now()
 
     def send(self, request: Request) -> None:
@@ -87,11 +93,12 @@ class ClusterConnection:
             return Lost(f"it has not answered for {limit:.0f} s")
         return None
 
-    def fail(self, cause: str) -> None:
+    def fail(self, lost: Lost) -> None:
         if self.status is None:  # A cluster that was up a moment ago is tried again at once.
             self._retry_at = self._clock.now() + self._retry_s
             self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
-        self.down_because = cause
+        self._may_open_at = 0.0 if lost.is_clusters_fault else self._retry_at
+        self.down_because = lost.cause
         self.close()
 
     def close(self) -> SidecarProcess | None:

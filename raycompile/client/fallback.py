@@ -97,12 +97,11 @@ def find_cause(
         return FallbackCause(
             "no_matching_node", f"no node of the cluster can build them: {status.unfit[toolchain]}"
         )
-    # Without fallback, a cluster that has answered before is given time to come back.
-    if down_because is not None and (settings.fallback or not (cluster.was_ever_up or cluster.is_open)):
-        return FallbackCause("no_cluster", f"the cluster cannot be used: {down_because}")
-
     if ticket.may_be_stored and now - (ticket.awaited_at or now) < _STORE_S:
         return None
+    # Without fallback, a cluster that has answered before is given time to come back.
+    if down_because is not None and (settings.fallback or not (cluster.was_ever_up or cluster.is_retrying)):
+        return FallbackCause("no_cluster", f"the cluster cannot be used: {down_because}")
     if ticket.request.job.is_graph:
         return _graph_cause(ticket, cluster, now, stalled_since)
     if settings.fallback and cluster.has_workers(toolchain):

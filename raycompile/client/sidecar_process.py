@@ -31,7 +31,7 @@ def _packages(runtime_env: Mapping[str, object]) -> dict[str, object]:
     return packages
 
 
-def _hello(cluster: ClusterSpec, may_start: bool) -> Hello:
+def _hello(cluster: ClusterSpec, may_start: bool, retry_after_s: float | None) -> Hello:
     """The sidecar's first message. Ray is consulted only if the user's program has imported it."""
     own_cluster = None
     runtime_env: Mapping[str, object] = {}
@@ -48,7 +48,7 @@ def _hello(cluster: ClusterSpec, may_start: bool) -> Hello:
             own_cluster, runtime_env = context.gcs_address, context.runtime_env
     packages = {} if cluster.address == "local" else _packages(runtime_env)
     name = f"{os.path.basename(sys.argv[0] if sys.argv else '')} ({os.getpid()} on {socket.gethostname()})"
-    return Hello(cluster, own_cluster, json.dumps(packages, sort_keys=True), name, may_start)
+    return Hello(cluster, own_cluster, json.dumps(packages, sort_keys=True), name, may_start, retry_after_s)
 
 
 class SidecarProcess:
@@ -59,9 +59,10 @@ class SidecarProcess:
         cluster: ClusterSpec,
         deliver: Callable[["SidecarProcess", list[Notice]], None],
         may_start: bool = True,
+        retry_after_s: float | None = None,
     ) -> None:
         """Raises OSError if the sidecar, or a thread for it, cannot start."""
-        self._hello = _hello(cluster, may_start)
+        self._hello = _hello(cluster, may_start, retry_after_s)
         self._deliver = deliver
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         start = module_starter("raycompile.cluster.sidecar.main", os.environ, runs_user_code=False)
@@ -114,9 +115,9 @@ class SidecarProcess:
         self.close()
         self.wait_closed()
         if alarm is not None and self._helper.process.returncode == -signal.SIGALRM:
-            cause = alarm.cause
+            lost = Lost(alarm.cause)
         else:
             last_line = tail(self._helper.output).rpartition("\n")[2]
-            cause = f"the sidecar process ended. {last_line}".strip()
-        self._deliver(self, [Lost(cause)])
+            lost = Lost(f"the sidecar process ended. {last_line}".strip(), is_clusters_fault=False)
+        self._deliver(self, [lost])
         self._helper.close()

@@ -12,6 +12,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from raycompile.client import failures
 from raycompile.compilation.builds import Builds
 from raycompile.compilation.store_client import StoreClient
+from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.settings import Settings
 
@@ -40,6 +41,8 @@ class Compilation:
 
     def __init__(self, settings: Settings, compile_threads: int | None = None) -> None:
         self.settings = settings
+        self.function = activity.outermost_step()
+        """The name of what is being compiled, for the store's notes."""
 
         self.is_serial = not settings.force and _serial_was_asked_for(
             compile_threads or config.compile_threads
@@ -64,6 +67,7 @@ class Compilation:
     def for_one_graph(self) -> "Compilation":
         """A new compilation, for the graph that Inductor is about to lower. It takes over the idle work."""
         inner = Compilation(self.settings)
+        inner.function = self.function
         inner.outermost_graph = self.outermost_graph if self.is_compiling_a_graph else inner
         inner.store.waits_for_start = self.store.waits_for_start
         inner.idle_work, self.idle_work = self.idle_work, []

@@ -28,13 +28,15 @@ class StoreClient:
 
         self.waits_for_start = True
         """False for a graph that compiles here in less time than the cluster takes to open its store."""
+        self.has_failed = False
+        """Whether the latest question got no answer, so that its miss says nothing of the store's content."""
 
     @property
     def spec(self) -> StoreSpec | None:
         """None if the store is not to be used."""
         if self._is_off or config.force_disable_caches:
             return None
-        return self._settings.store_spec(config.cache_key_tag)
+        return self._settings.store_spec(config.cache_key_tag, config.job_id or "")
 
     @property
     def is_skipped_for_now(self) -> bool:
@@ -62,5 +64,8 @@ class StoreClient:
             contextlib.suppress(NoAnswerError, concurrent.futures.TimeoutError),
             activity.waiting("the store"),
         ):
-            return registry.client_for(self._settings.cluster).call(question).result(wait_s)
+            self.has_failed = True
+            answer = registry.client_for(self._settings.cluster).call(question).result(wait_s)
+            self.has_failed = False
+            return answer
         return None

@@ -152,17 +152,29 @@ def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object
         return original(*args, **kwargs)
     for name, hint in misspelt_variables():
         counters.warn_once(name, f"ignoring {name}, which is not a setting. {hint}")
-    with activity.compiling(describe(frame["code"], frame["locals"]), settings), collecting_less():
+    graph_breaks = torch._dynamo.exc.Unsupported, torch._dynamo.exc.SkipFrame
+    with (
+        activity.compiling(describe(frame["code"], frame["locals"]), settings, graph_breaks),
+        collecting_less(),
+    ):
         warmup = None
         try:
             warmup = _warm(stock, settings, frame)
         except Exception:
             log.debug("cannot start the cluster early", exc_info=True)
-        with context.bound(tracing, warmup):
+        with context.bound(tracing, warmup), _with_stored_sizes(settings):
             compiled = original(*args, **kwargs)
     if warmup is not None:
         warmup.mark()
     return compiled
+
+
+def _with_stored_sizes(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    if torch.compiler.config.job_id is None or not features.install().has(features.DYNAMIC_SIZES):
+        return contextlib.nullcontext()
+    from raycompile.frontend import dynamic_sizes
+
+    return dynamic_sizes.kept_in_store(settings)
 
 
 def _warm(stock: StockWrapper, settings: Settings, frame: Mapping[str, Any]) -> Warmup | None:

@@ -16,6 +16,7 @@ from raycompile.torch_api.hook import Hook, UnsupportedError
 
 CORE = "core"
 GRAPH_STAGES = "graph_stages"
+DYNAMIC_SIZES = "dynamic_sizes"
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,7 @@ FEATURES = (
         "enabled_backend", ("frontend.pipeline",), "compiling graphs whole and in this process under enable()"
     ),
     Feature("pieces", ("frontend.ddp",), "compiling every graph whole", needs=(GRAPH_STAGES,)),
+    Feature(DYNAMIC_SIZES, ("frontend.dynamic_sizes",), "not storing which of a job's sizes vary"),
     Feature("memory_report", ("graph.memory_report",), "recording no estimates of peak memory"),
     Feature(
         "worker_warmup",

@@ -11,6 +11,7 @@ from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
 from raycompile.frontend import features
 from raycompile.frontend.warmup import small_graphs
+from raycompile.report import activity, graph_rows
 from raycompile.report.counters import counters
 from raycompile.settings import Settings, resolve
 from raycompile.system.gc_thresholds import collecting_less
@@ -30,6 +31,18 @@ def compile_graph(
     name: str | None,
 ) -> Compiled:
     """``options`` are Inductor's, and ``name`` is what ``torch.compile`` was given."""
+    frame = CompileContext.current_compile_id()
+    with graph_rows.row(f"{activity.outermost_step() or 'graph'} {frame or ''}".strip()):
+        return _compile_graph(graph, inputs, settings, options, name)
+
+
+def _compile_graph(
+    graph: GraphModule,
+    inputs: Sequence[object],
+    settings: Settings,
+    options: dict[str, Any],
+    name: str | None,
+) -> Compiled:
     installation = features.install()
     compilation = Compilation(settings, options.get("compile_threads"))
     small_graphs.prepare(compilation, graph, inputs, options)

@@ -18,7 +18,7 @@ from torch._inductor.output_code import CompiledFxGraphConstants
 from raycompile.compilation.compilation import Compilation
 from raycompile.graph import aten, placement
 from raycompile.graph.aten import AtenGraph, Corrections, CudaGraphs
-from raycompile.graph.caching import entries, keys
+from raycompile.graph.caching import entries, keys, store_hooks
 from raycompile.graph.call_context import CallContext
 from raycompile.graph.placement import CompileHereError
 from raycompile.graph.remote.graph_jobs import GraphJobs
@@ -92,6 +92,7 @@ class Piece:
         self._key: str | None = None
         self._jobs: GraphJobs | None = None
         self._may_send = True
+        self._further_uses = 0
         self._counted: set[str] = set()
 
         self._corrections: Corrections | None = None
@@ -142,6 +143,12 @@ class Piece:
         if stage.job is None:
             stage.code = self._generate_here(stage)
         self._on_code(stage)
+
+    def count_further_uses(self, count: int) -> None:
+        """Call this as the piece is linked. Each of them has saved what its stages took, or will take."""
+        self._further_uses = count
+        for made in (self.entry, *(it.code for it in (self.forward, self.backward) if it.is_done)):
+            counters.add_avoided(count * store_hooks.cost_s(made), is_graph=True)
 
     def cancel(self) -> None:
         for stage in self.open_stages:
@@ -307,6 +314,7 @@ class Piece:
 
     def _on_code(self, stage: Stage) -> None:
         stage.is_done = True
+        counters.add_avoided(self._further_uses * store_hooks.cost_s(stage.code), is_graph=True)
         if stage is self.forward:
             self._on_forward_strides()
         if self.open_stages:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from raycompile.graph import fitting, piece_facts
 from raycompile.graph.aten import AtenGraph, SavedTensor, foresee_saved_strides
+from raycompile.graph.caching import store_hooks
 from raycompile.graph.request import Linking
 from raycompile.torch_api.hook import Hook
 from raycompile.torch_api.types import AutogradEntry
@@ -49,7 +50,7 @@ class _Capture(TracingContext):  # type: ignore[misc]
 
 def trace(graph: GraphModule, inputs: Sequence[object], context: TracingContext) -> Traced[AtenGraph]:
     """Guards go to the shape environment of ``context``."""
-    graphs: list[AtenGraph] = []
+    graphs, began = list[AtenGraph](), time.monotonic()
 
     def keep(module: GraphModule, examples: Sequence[object], **given: Any) -> Any:
         options = {name: given.get(name, default) for name, default in _DEFAULT_OPTIONS.items()}
@@ -68,6 +69,7 @@ def trace(graph: GraphModule, inputs: Sequence[object], context: TracingContext)
         compile_fx.compile_fx(graph, inputs, keep)
     if (entry := capture.entry) is None:
         raise LookupError("AOTAutograd made no entry for it")
+    setattr(entry, store_hooks.TRACING_S, time.monotonic() - began)
     forward, backward = (*graphs, None)[:2]
     assert forward is not None
     with context.fake_mode, torch._dispatch.python.enable_python_dispatcher():

@@ -186,7 +186,7 @@ class _Tuning:
         with activity.waiting("builds"):
             if not self._client.is_up and len(builds) == len(self._configs):
                 concurrent.futures.wait(builds.values(), return_when=concurrent.futures.FIRST_COMPLETED)
-        with contextlib.suppress(NoAnswerError), activity.waiting("the claim to a tuning decision"):
+        with contextlib.suppress(NoAnswerError):
             return sharing.claim(self._client, key) if self._client.is_up else None
         return None
 

@@ -50,7 +50,9 @@ class Cluster:
 
     def __init__(self, settings: Settings, waits_for_store: bool) -> None:
         self.settings, self.store = settings, StoreClient(settings, False, _STORE_START_S)
-        self.store.waits_for_start = waits_for_store or bool(settings.patience_s)
+        self.store.waits_for_start = (
+            waits_for_store or bool(settings.patience_s) or settings.on_miss == "raise"
+        )
         self.builds = Builds(settings, self.store, lambda: knobs.cache.dir)
         self.builds.client.open()  # Triton will hash its own library meanwhile.
 
@@ -137,8 +139,8 @@ def _fetch_or_build(cluster: Cluster, call: CompileCall, build_here: Callable[[]
         if _is_worth_sending(cluster, job):
             with activity.waiting("builds"):
                 settle(call, cluster.submit(call, job, is_candidate=False))
-        elif _fetch(cluster, call, job):
-            counters.add("cache_hits")
+        else:
+            _fetch(cluster, call, job)
         if call.is_cached():
             return build_here()
     reason = _left_to_triton.pop(call.hash, "single_config")
@@ -153,10 +155,8 @@ def _fetch_or_build(cluster: Cluster, call: CompileCall, build_here: Callable[[]
     recorder.add(
         "build", job.name, seconds, how="local", lane="this process", since_asked=seconds, batch_size=1
     )
-    if files := call.cached_files():
-        cluster.store.put(
-            "kernels", job.key, archive.pack({name: it.read_bytes() for name, it in files.items()})
-        )
+    if files := {name: path.read_bytes() for name, path in call.cached_files().items()}:
+        cluster.store.put("kernels", job.key, archive.with_cost(archive.pack(files), seconds))
     return kernel
 
 
@@ -167,13 +167,14 @@ def _is_worth_sending(cluster: Cluster, job: Job) -> bool:
     return bool(cluster.settings.patience_s) or (has_workers and machine.has_other_ranks())
 
 
-def _fetch(cluster: Cluster, call: CompileCall, job: Job) -> bool:
+def _fetch(cluster: Cluster, call: CompileCall, job: Job) -> None:
     with contextlib.suppress(OSError, archive.ArchiveError):
         if (files := cluster.store.fetch("kernels", job.key)) is not None:
             archive.install(files, call.destination())
+            counters.add("cache_hits")
+            counters.add_avoided(archive.cost(files), is_graph=False)
             if not call.is_cached():
                 call.adopt()
-    return call.is_cached()
 
 
 @contextlib.contextmanager

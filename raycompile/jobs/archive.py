@@ -45,6 +45,19 @@ def pack(files: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
+def with_cost(data: bytes, seconds: float) -> bytes:
+    """For the store. The seconds that the job took are the archive's comment."""
+    with zipfile.ZipFile(buffer := io.BytesIO(data), "a") as archive:
+        archive.comment = f"{seconds:.3f}".encode()
+    return buffer.getvalue()
+
+
+def cost(data: bytes) -> float:
+    """Of an archive that is whole. It is 0 if it was stored without one."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return float(archive.comment or 0)
+
+
 def unpack(data: bytes) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:

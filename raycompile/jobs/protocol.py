@@ -53,6 +53,8 @@ class Hello:
 
     may_start: bool = True
     """Whether a private instance may be started."""
+    retry_after_s: float | None = None
+    """Set if the cluster has just failed. The sidecar serves the store meanwhile, from this machine."""
 
 
 @dataclass(frozen=True)
@@ -181,6 +183,8 @@ class Finished:
     """The result is from a build that had ended just before this job was submitted."""
 
     from_store: bool = False
+    stored_s: float = 0.0
+    """For a result from the store: what it took when it was built."""
 
 
 @dataclass(frozen=True)
@@ -214,6 +218,8 @@ class Lost:
     """The connection to the cluster has ended. It is a sidecar's last message."""
 
     cause: str
+    is_clusters_fault: bool = True
+    """If not, another sidecar may fail in the same way."""
 
 
 @dataclass(frozen=True)

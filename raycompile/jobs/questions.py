@@ -148,6 +148,14 @@ class Prefetch(Question[None]):
 
 
 @dataclass(frozen=True)
+class CountMissing(Question[int]):
+    """Asks how many of these entries cannot be read."""
+
+    store: StoreSpec
+    names: tuple[Name, ...]
+
+
+@dataclass(frozen=True)
 class Put(Question[None]):
     """Writes one entry to the store, in the background."""
 
@@ -181,5 +189,5 @@ class StoreInfo(Question[StoreDescription]):
     """Also check that the store can be written."""
 
 
-StoreQuestion = Fetch | Prefetch | Put | StoreInfo
+StoreQuestion = Fetch | Prefetch | CountMissing | Put | StoreInfo
 """The sidecar answers these itself."""

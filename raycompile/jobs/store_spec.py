@@ -1,12 +1,12 @@
 """How a client names the store and what is in it."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, get_args
 
 from raycompile.system.redaction import redact
 
-EntryKind = Literal["kernels", "tuning", "graphs", "probes"]
+EntryKind = Literal["kernels", "tuning", "graphs", "probes", "notes"]
 KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
 
 NO_CAP = 2**63
@@ -36,6 +36,8 @@ class StoreSpec:
 
     tag: str = ""
     """torch's cache key tag."""
+    job: str = field(default="", compare=False)
+    """torch's id for the job. The store keeps a list of the entries that each job has used."""
 
     def __repr__(self) -> str:
         return f"StoreSpec({redact(self.location)!r}, {self.may_write}, {self.max_bytes}, {self.tag!r})"

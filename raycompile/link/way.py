@@ -94,6 +94,11 @@ class GraphCompile:
         return any(piece.is_traced_here for piece in self._pieces)
 
     @property
+    def why_not_sent(self) -> str | None:
+        """For a whole graph. It is counted only once no cache turns out to have the graph."""
+        return None if self._why_here is None else self._why_here.reason
+
+    @property
     def is_split_by_dynamo(self) -> bool:
         """Whether it is a DDP model's graph that Dynamo is to split, or one of its parts."""
         return self._is_part_for_ddp or (self._plan is None and self._route.split_for_ddp is not None)
@@ -153,6 +158,8 @@ class GraphCompile:
             return None
         compiled = [self.dispatch.result(piece) for piece in self._pieces]
         linked = link(self._plan, wiring, [compiled[number] for number in self._plan.pieces])
+        for number, piece in enumerate(self._pieces):
+            piece.count_further_uses(self._plan.pieces.count(number) - 1)
         counters.add("pieces_compiled", len(compiled))
         counters.add("pieces_reused", len(self._plan.segments) - len(compiled))
         return linked

@@ -4,10 +4,10 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
-from raycompile.report import run_summary
+from raycompile.report import debug_log, run_summary
 from raycompile.report.progress import Progress, has_terminal
 from raycompile.report.write_recording import recorder
 from raycompile.settings import Settings
@@ -22,6 +22,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+after_each_compile: list[Callable[[], None]] = []
 
 
 def current_step() -> str:
@@ -43,22 +45,33 @@ def step(name: str) -> Iterator[None]:
         recorder.add("step", name, time.monotonic() - began, depth=len(outer))
         if not outer:
             recorder.flush()
+            for work in after_each_compile:
+                work()
             run_summary.save()
 
 
 @contextlib.contextmanager
-def compiling(name: str, settings: Settings) -> Iterator[None]:
-    """A step for one compile. The outermost one turns on recording and shows progress."""
+def compiling(
+    name: str, settings: Settings, graph_breaks: tuple[type[Exception], ...] = ()
+) -> Iterator[None]:
+    """A step for one compile. The outermost one turns on recording and shows progress.
+
+    ``graph_breaks`` are the errors with which Dynamo leaves a function to run eagerly.
+    """
     if _thread.steps:
         with step(name):
             yield
         return
     recorder.use(settings.record)
+    debug_log.show(settings.debug)
     progress, verb = Progress(name, settings.progress and has_terminal()), "gave up on"
     try:
         with step(name):
             yield
         verb = "compiled"
+    except graph_breaks:
+        verb = "traced"
+        raise
     finally:
         progress.close(verb)
 
@@ -70,8 +83,12 @@ def waiting(what: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if _thread.steps and (seconds := time.monotonic() - began) > _SHORTEST_WAIT_S:
-            recorder.add("wait", what, seconds)
+        note_wait(what, began)
+
+
+def note_wait(what: str, began: float) -> None:
+    if _thread.steps and (seconds := time.monotonic() - began) > _SHORTEST_WAIT_S:
+        recorder.add("wait", what, seconds)
 
 
 def each_awaited(what: str, items: Iterator[_T]) -> Iterator[_T]:

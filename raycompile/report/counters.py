@@ -67,6 +67,10 @@ class Stats:
     eager_calls: int = 0
     """Calls of a graph that ran eagerly, with ``background`` on."""
 
+    graph_ms_avoided: int = 0
+    """An estimate: what graphs and pieces took when they were compiled, for each time that one was reused."""
+    kernel_ms_avoided: int = 0
+    """The same for kernels' builds, each on one core."""
     retries: int = 0
     """Times that a job was sent again, after its worker or the cluster failed."""
 
@@ -108,6 +112,9 @@ class Counters:
     def add(self, counter: str, count: int = 1) -> None:
         with self._lock:
             self._counts[counter] += count
+
+    def add_avoided(self, seconds: float, is_graph: bool) -> None:
+        self.add("graph_ms_avoided" if is_graph else "kernel_ms_avoided", round(1000 * seconds))
 
     def add_reason(self, reason: str) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ import time
 from raycompile.report.counters import FALLBACK, counters
 from raycompile.system import machine
 from raycompile.system.processes import start_thread
+from raycompile.system.redaction import printable
 
 log = logging.getLogger("raycompile")
 
@@ -27,7 +28,7 @@ class Progress:
     """Shows the counts of one compile, once it has run for a second."""
 
     def __init__(self, name: str, is_shown: bool) -> None:
-        self._name = "".join(letter if letter.isprintable() else "?" for letter in name)
+        self._name = printable(name)
         self._began, self._before = time.monotonic(), counters.totals()
         self._is_over = threading.Event()
         self._thread: threading.Thread | None = None

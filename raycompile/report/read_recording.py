@@ -3,12 +3,13 @@
 import json
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypedDict, cast
 
 from raycompile.errors import RaycompileError
 from raycompile.report.counters import FALLBACK, MISS, SLOWEST, WHOLE, Stats
+from raycompile.report.graph_rows import Row
 from raycompile.report.write_recording import FORMAT, SUFFIX
 
 DRIVER = "driver"
@@ -31,6 +32,8 @@ class Header(TypedDict):
     host: str
     rank: int
     began: float
+    job: str
+    """The same for the ranks of one job. Empty for a lone process."""
 
 
 class _Event(TypedDict, total=False):
@@ -50,6 +53,8 @@ class _Event(TypedDict, total=False):
     is_reordered: bool
     bytes: dict[str, int]
     counts: dict[str, int]
+    source: str
+    why: list[str]
 
 
 class SlowBuild(TypedDict):
@@ -77,6 +82,16 @@ class MemoryEstimate(TypedDict):
     name: str
     is_reordered: bool
     bytes: dict[str, int]
+
+
+class Rank(TypedDict):
+    """One process of a job."""
+
+    rank: int
+    host: str
+    compile_seconds: float
+    waiting_seconds: float
+    counts: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -112,6 +127,9 @@ class Report:
     winners: list[Winner]
     memory: list[MemoryEstimate]
     lanes: dict[str, list[Span]]
+    graphs: list[Row]
+    ranks: list[Rank] = field(default_factory=list)
+    """If there are several. The rest of the report is about the one that compiled for longest."""
 
 
 def find(path: Path) -> list[Path]:
@@ -125,11 +143,17 @@ def find(path: Path) -> list[Path]:
     )
 
 
-def read(file: Path) -> Report:
+def header(file: Path) -> Header | None:
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
         about = cast("Header | None", _parse(lines.readline(2**16)))
-        if about is None or not isinstance(about.get("format"), int):
-            raise RecordingError(f"{file} is not a recording. Their names end in {SUFFIX}.")
+    return about if about is not None and isinstance(about.get("format"), int) else None
+
+
+def read(file: Path) -> Report:
+    if (about := header(file)) is None:
+        raise RecordingError(f"{file} is not a recording. Their names end in {SUFFIX}.")
+    with file.open(encoding="utf-8-sig", errors="replace") as lines:
+        next(lines)
         if about["format"] > FORMAT:
             raise RecordingError(f"{file} has format {about['format']}. Upgrade raycompile to read it.")
         events: defaultdict[str, list[_Event]] = defaultdict(list)
@@ -168,7 +192,8 @@ def _report(about: Header, events: defaultdict[str, list[_Event]]) -> Report:
             program=about["program"],
             host=about["host"],
             rank=about["rank"],
-            began=about["began"],
+            began=float(about["began"]),
+            job=about.get("job", ""),
         ),
         seconds=max((span.start + span.seconds for spans in lanes.values() for span in spans), default=0.0),
         compile_seconds=sum(event["seconds"] for event in events["step"] if event["depth"] == 0),
@@ -182,6 +207,15 @@ def _report(about: Header, events: defaultdict[str, list[_Event]]) -> Report:
         winners=list({event["name"]: _winner(event) for event in events["winner"]}.values()),
         memory=[_memory_estimate(event) for event in events["memory"]],
         lanes=lanes,
+        graphs=[
+            Row(
+                name=str(it["name"]),
+                seconds=float(it["seconds"]),
+                source=str(it["source"]),
+                why=[*map(str, it["why"])],
+            )
+            for it in events["graph"]
+        ],
     )
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from raycompile.report.read_recording import ORDERS, MemoryEstimate, Report
+from raycompile.report import reasons, run_summary
+from raycompile.report.counters import FALLBACK, MISS, WHOLE
+from raycompile.report.read_recording import ORDERS, MemoryEstimate, Rank, Report
 
 _COUNTS = {
     "compiled_remote": "Built by actors",
@@ -23,6 +25,7 @@ _COUNTS = {
     "retries": "Retries",
     "timeouts": "Timeouts",
 }
+_LONGEST_NAME = 48
 
 
 class Table(NamedTuple):
@@ -36,7 +39,7 @@ class Table(NamedTuple):
     if_empty: str = "None."
 
 
-def heading(report: Report) -> tuple[str, str]:
+def heading(report: Report) -> tuple[str, str, str]:
     about = report.about
     began = datetime.fromtimestamp(about["began"]).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
     return (
@@ -44,7 +47,37 @@ def heading(report: Report) -> tuple[str, str]:
         f"{sum(report.waits.values()):.1f} s of it waiting",
         f"{began}, rank {about['rank']} on {about['host']}, "
         f"torch {about['torch']}, raycompile {about['raycompile']}",
+        f"Avoided: {run_summary.avoided(report.counts)}.",
     )
+
+
+def _short(name: str) -> str:
+    """Inductor names a kernel after all of its operators, and ends with a number."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 11]}...{name[-8:]}"
+
+
+def _ranks(report: Report) -> Table:
+    def role(it: Rank) -> str:
+        if it["rank"] == report.about["rank"]:
+            return "The others waited for this one, which the tables below are about."
+        return f"It was ready about {report.compile_seconds - it['compile_seconds']:.1f} s sooner."
+
+    counted = "graphs_remote", "compiled_remote", "compiled_local", "cache_hits", "deduplicated"
+    rows = [
+        (
+            *(str(it["rank"]), it["host"], f"{it['compile_seconds']:.1f}", f"{it['waiting_seconds']:.1f}"),
+            *(f"{it['counts'][name]:,}" for name in counted),
+            role(it),
+        )
+        for it in report.ranks
+    ]
+    numbers = "#Compiling, s", "#Waiting, s", "#Graphs", "#Kernels", "#Built here", "#Stored", "#Shared"
+    return Table("Ranks", ("#Rank", "Host", *numbers, " "), rows)
+
+
+def _reasons(title: str, prefix: str, counts: dict[str, int]) -> Table:
+    rows = [(why, f"{count:,}", reasons.sentence(prefix + why)) for why, count in counts.items()]
+    return Table(title, ("Reason", "#Count", "Meaning"), rows)
 
 
 def _how(how: str, batch_size: int) -> str:
@@ -58,11 +91,16 @@ def _order_used(estimate: MemoryEstimate) -> str:
 
 def tables(report: Report) -> list[Table]:
     slowest = [
-        (it["name"], f"{it['seconds']:.2f}", _how(it["how"], it["batch_size"]), it["lane"])
+        (_short(it["name"]), f"{it['seconds']:.2f}", _how(it["how"], it["batch_size"]), it["lane"])
         for it in report.slowest
     ]
     winners = [
-        (it["name"], it["winner"], "" if it["ms"] is None else f"{it['ms']:.4f}", str(it["candidates"] or ""))
+        (
+            _short(it["name"]),
+            it["winner"],
+            "" if it["ms"] is None else f"{it['ms']:.4f}",
+            str(it["candidates"] or ""),
+        )
         for it in report.winners
     ]
     memory = [
@@ -73,7 +111,10 @@ def tables(report: Report) -> list[Table]:
         )
         for it in report.memory
     ]
+    graphs = [(it["name"], f"{it['seconds']:.1f}", it["source"], " ".join(it["why"])) for it in report.graphs]
     return [
+        *[_ranks(report)] * bool(report.ranks),
+        Table("Graphs", ("Function", "#Seconds", "From", "Why"), graphs),
         Table(
             "Work", ("What", "#Count"), [(text, f"{report.counts[name]:,}") for name, text in _COUNTS.items()]
         ),
@@ -82,17 +123,9 @@ def tables(report: Report) -> list[Table]:
             ("What", "#Seconds"),
             [(what, f"{s:.2f}") for what, s in report.waits.items()],
         ),
-        Table("Fallbacks", ("Reason", "#Count"), [(why, f"{n:,}") for why, n in report.fallbacks.items()]),
-        Table(
-            "Graphs left whole",
-            ("Reason", "#Count"),
-            [(why, f"{n:,}") for why, n in report.whole_reasons.items()],
-        ),
-        Table(
-            "Why the store lacked graphs",
-            ("Reason", "#Count"),
-            [(why, f"{n:,}") for why, n in report.miss_reasons.items()],
-        ),
+        _reasons("Fallbacks", FALLBACK, report.fallbacks),
+        _reasons("Graphs left whole", WHOLE, report.whole_reasons),
+        _reasons("Why the store lacked graphs", MISS, report.miss_reasons),
         Table("Slowest kernels", ("Kernel", "#Seconds", "How", "Where"), slowest, "Nothing was built."),
         Table("Tuning winners", ("Choice", "Winner", "#ms", "#Candidates"), winners, "Nothing was tuned."),
         Table(

@@ -7,13 +7,15 @@ import jinja2
 from rich.console import Console
 
 from raycompile.report import terminal
-from raycompile.report.read_recording import DRIVER, Report, Span
+from raycompile.report.read_recording import Report, Span
 from raycompile.report.tables import heading, tables
 
 
 def show(report: Report, console: Console) -> None:
-    title, subtitle = heading(report)
-    console.print(terminal.text(title, "bold"), terminal.text(subtitle, "dim"), sep="\n")
+    title, subtitle, avoided = heading(report)
+    console.print(
+        terminal.text(title, "bold"), terminal.text(subtitle, "dim"), terminal.text(avoided), sep="\n"
+    )
     cells = max(10, console.width - 4 - min(40, max(map(len, report.lanes))))
     rows = [(lane, _bar(spans, report.seconds, cells)) for lane, spans in report.lanes.items()]
     scale = "0 s".ljust(cells - 10) + f"{report.seconds:.1f} s".rjust(10)
@@ -57,5 +59,5 @@ def _trace_events(report: Report) -> Iterator[dict[str, object]]:
         yield {"ph": "M", "name": "thread_name", "args": {"name": lane}, **where}
         for span in spans:
             start, end = round(span.start * 1e6), round((span.start + span.seconds) * 1e6)
-            name = f"waiting for {span.name}" if lane == DRIVER and span.kind == "wait" else span.name
+            name = f"waiting for {span.name}" if span.kind == "wait" else span.name
             yield {"ph": "X", "name": name, "cat": span.kind, "ts": start, "dur": end - start, **where}

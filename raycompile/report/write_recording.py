@@ -54,6 +54,7 @@ class Recorder:
                 "host": host,
                 "rank": machine.rank(),
                 "began": time.time(),
+                "job": machine.job_identity(),
             }
             self._events, self._has_failed = [heading] if folder else [], False
 

@@ -89,6 +89,11 @@ class Store:
         else:
             self._files.check_exists()
 
+    def check_is_there(self) -> None:
+        """A compile takes a missing store for an empty one. A command must not pass over a mistyped name."""
+        if not self._is_marked:
+            raise StoreError(f"There is no store at {self.location}. Nothing has been written there.")
+
     def _read(self, path: str) -> bytes | None:
         try:
             return self._files.read(path)

@@ -4,7 +4,7 @@ import io
 import os
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from raycompile.jobs.store_spec import Name
@@ -15,10 +15,12 @@ _END = "END"
 """The last member. It holds the number of entries, since a tar file that is cut short can look whole."""
 
 
-def sound_entries(store: Store, damaged: list[Name]) -> Iterator[tuple[Name, bytes]]:
+def sound_entries(
+    store: Store, damaged: list[Name], only: Container[Name] | None = None
+) -> Iterator[tuple[Name, bytes]]:
     """Yield the undamaged entries, still encoded, and add the others' names to ``damaged``."""
     for name, _ in store.entries():
-        if (data := store.read_encoded(name)) is not None:
+        if (only is None or name in only) and (data := store.read_encoded(name)) is not None:
             try:
                 entry.decode(name, data)
             except entry.DamagedError:
@@ -27,7 +29,7 @@ def sound_entries(store: Store, damaged: list[Name]) -> Iterator[tuple[Name, byt
                 yield name, data
 
 
-def export(store: Store, file: Path, damaged: list[Name]) -> int:
+def export(store: Store, file: Path, damaged: list[Name], only: Container[Name] | None = None) -> int:
     def add(path: str, data: bytes) -> None:
         member = tarfile.TarInfo(path)
         member.size, member.mode = len(data), 0o600
@@ -39,7 +41,7 @@ def export(store: Store, file: Path, damaged: list[Name]) -> int:
         partial.touch(0o600)
         with tarfile.open(partial, "w") as archive:
             add("FORMAT", f"{entry.FORMAT}\n".encode())
-            for name, data in sound_entries(store, damaged):
+            for name, data in sound_entries(store, damaged, only):
                 add(path_of(name), data)
                 count += 1
             add(_END, f"{count}\n".encode())

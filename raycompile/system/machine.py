@@ -106,3 +106,18 @@ def _cgroups(controller: str) -> list[Path]:
 
 def has_spare_cores() -> bool:
     return cores_per_rank() * ranks_here() >= SPARE_FROM_CORES
+
+
+def job_identity() -> str:
+    """The same for all ranks of a job, and empty for a lone process. A later job may have it again."""
+    if (_number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS") or 1) == 1:
+        return ""
+    names = (
+        "TORCHELASTIC_RUN_ID",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "SLURM_JOB_ID",
+        "SLURM_STEP_ID",
+        "PMIX_NAMESPACE",
+    )
+    return " ".join(filter(None, map(os.environ.get, (*names, "WORLD_SIZE"))))

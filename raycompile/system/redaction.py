@@ -16,6 +16,11 @@ _SECRET_PARAMETER = re.compile(
 _SECRETS = _PASSWORD, _TOKEN_AS_USER, _SECRET_PARAMETER
 
 
+def printable(text: str) -> str:
+    """A name from the user's code or another machine, without what a terminal would act on."""
+    return "".join(it if it.isprintable() else "?" for it in text)
+
+
 def redact(url: str) -> str:
     """``url`` as it may be shown."""
     for pattern in _SECRETS if "://" in url else ():

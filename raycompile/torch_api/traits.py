@@ -81,7 +81,7 @@ def runs_collectives() -> bool:
 
 
 def mesh_in(value: Any) -> Any:
-    """From torch 2.14 on, a DTensor's mesh is an input of its graphs, in a wrapper. None for any other value."""
+    """From torch 2.14 on, a DTensor's mesh is an input of its graphs, in a wrapper. None for other values."""
     is_wrapper = isinstance(value, torch._library.fake_class_registry.FakeScriptObject)
     return value.real_obj if is_wrapper and isinstance(value.real_obj, torch.distributed.DeviceMesh) else None
 

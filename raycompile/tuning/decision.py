@@ -25,7 +25,6 @@ from raycompile.jobs.job import Job, Outcome, Verdict
 from raycompile.jobs.protocol import Priority
 from raycompile.jobs.questions import Measure, Publish, TunerHandle
 from raycompile.jobs.trial import Timing, Trial
-from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.report.write_recording import recorder
 from raycompile.tuning import gpu_lease, sharing, timing_checks
@@ -234,7 +233,7 @@ def decide_here(compilation: Compilation, key: str, index: int, measure: Callabl
     found = sharing.stored(compilation.store, key) if is_open else None
     if found is None and is_up:
         torch.cuda.synchronize(index)  # A collective in flight must not hold up the ranks that wait for us.
-        with contextlib.suppress(NoAnswerError), activity.waiting("another rank's tuning"):
+        with contextlib.suppress(NoAnswerError):
             found = sharing.claim(client, key)
     if found is not None:
         counters.add("decisions_joined")

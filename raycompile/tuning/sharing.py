@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import re
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from raycompile.client.calls import NoAnswerError
 from raycompile.client.client import Client
 from raycompile.compilation.store_client import StoreClient
 from raycompile.jobs.questions import Claim, Publish
+from raycompile.report import activity
 from raycompile.report.counters import counters
+from raycompile.report.store_use import store_use
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +49,15 @@ def stored(store: StoreClient, key: str) -> Result | None:
 
 def claim(client: Client, key: str) -> Result | None:
     """Another rank's result, or None once the decision is this rank's to make. Raises NoAnswerError."""
-    published = client.call(Claim(key)).result()
+    began, published = time.monotonic(), client.call(Claim(key)).result()
+    activity.note_wait("the coordinator" if published is None else "a tuning result that it shares", began)
     return None if published is None else Result(*json.loads(published))
 
 
 def publish(client: Client, store: StoreClient | None, key: str, own: Result, waits: bool = False) -> Result:
     """Returns the result that all ranks use, which is the first. It ``waits`` for a starting cluster."""
     counters.add("decisions_made")
+    store_use.untrusted_results += not own.is_trusted
     standing = offered = json.dumps(own)
     with contextlib.suppress(NoAnswerError):
         standing = ((waits or client.is_up) and client.call(Publish(key, offered)).result()) or offered

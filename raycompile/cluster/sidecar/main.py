@@ -43,7 +43,7 @@ from raycompile.jobs.protocol import (
     StoreTrouble,
     Submit,
 )
-from raycompile.jobs.questions import Fetch, Measure, Prefetch, Put, StoreInfo
+from raycompile.jobs.questions import CountMissing, Fetch, Measure, Prefetch, Put, StoreInfo
 from raycompile.jobs.store_spec import Name, StoreSpec
 from raycompile.jobs.toolchain import MismatchError, Toolchain
 from raycompile.jobs.trial import Trial
@@ -86,6 +86,7 @@ class Sidecar:
         self._installers = ThreadPoolExecutor(4)
         self._cluster: Connection | None = None
         self._is_needed = threading.Event()
+        self._is_private: Future[bool] = Future()
         self._prepared: set[object] = set()
 
     def run(self) -> None:
@@ -93,12 +94,16 @@ class Sidecar:
 
     def _run(self) -> None:
         hello = self._client.recv()
+        if hello.retry_after_s is not None:
+            self._store.use_head(None)
         for work in (self._read_client, self._look_up):
             threading.Thread(target=self._or_give_up, args=[work], daemon=True).start()
+        time.sleep(hello.retry_after_s or 0)
+        self._store.wants_the_head.wait()  # A run that the store serves whole has nothing to do with Ray.
         self._cluster = cluster = Connection(
             hello, self._deadline, partial(self._on_found, hello.cluster.address)
         )
-        self._store.actor.set_result(cluster.store_service)
+        self._store.use_head(cluster.store_service)
         threading.Thread(target=self._or_give_up, args=[partial(self._forward, cluster)], daemon=True).start()
         self._poll(cluster)
 
@@ -106,9 +111,14 @@ class Sidecar:
         """Put off starting a private instance until a request comes that the store cannot answer."""
         if is_private and address is None:
             self._notify([NoClusterFound()])
-        self._store.is_head.set_result(is_private)
+        self._is_private.set_result(is_private)
         if is_private:
+            self._store.use_head(None)
             self._is_needed.wait()
+
+    def _need_the_cluster(self) -> None:
+        self._is_needed.set()
+        self._store.wants_the_head.set()
 
     def _or_give_up(self, work: Callable[[], None]) -> None:
         try:
@@ -121,6 +131,9 @@ class Sidecar:
 
     def _give_up(self, cause: str) -> NoReturn:
         self._notify([Lost(cause)])
+        if self._cluster is None:
+            self._store.use_head(None)
+            self._store.finish(_LAST_WRITES_S)
         # Once we have left, the coordinator refuses our calls. The last writes to the store must go on.
         self._leaving.acquire()
         os._exit(1)
@@ -151,7 +164,7 @@ class Sidecar:
                     if isinstance(request, Submit):
                         self._submits[request.ticket] = request
                     elif isinstance(request, StartWorkers):
-                        self._store.is_head.add_done_callback(partial(self._prepare_if_here, request))
+                        self._is_private.add_done_callback(partial(self._prepare_if_here, request))
                     elif isinstance(request, Cancel):
                         self._submits.pop(request.ticket, None)
                     elif isinstance(request, Call) and isinstance(request.question, Measure):
@@ -179,8 +192,10 @@ class Sidecar:
                 self._store.put(spec, name, value, may_replace)
                 self._notify([Reply(call.number)])
             case Fetch(spec, name):
+                self._readers.submit(self._fetch, call.number, spec, name)
+            case CountMissing(spec, names):
                 self._readers.submit(
-                    lambda: self._notify([Reply(call.number, self._store.get(spec, [name])[0])])
+                    lambda: self._notify([Reply(call.number, self._store.get(spec, names).count(None))])
                 )
             case Prefetch(spec, names):
                 reading = self._readers.submit(self._prefetch, spec, names)
@@ -193,28 +208,33 @@ class Sidecar:
                 return False
         return True
 
+    def _fetch(self, number: int, spec: StoreSpec, name: Name) -> None:
+        (value,) = self._store.get(spec, [name])
+        is_known = value is not None or self._store.is_readable(spec)
+        self._notify([Reply(number, value, error="" if is_known else "the store cannot be read")])
+
     def _prefetch(self, spec: StoreSpec, names: tuple[Name, ...]) -> None:
         if not self._store.prefetch(spec, names):
-            self._is_needed.set()  # Timings are missing, and ranks agree on them through the coordinator.
+            self._need_the_cluster()  # Timings are missing, and ranks agree on them through the coordinator.
 
     def _look_up(self) -> None:
         """Answers what the store can, and passes on the rest in order."""
         while True:
             batch = _next_batch(self._inbox, _MOST_LOOK_UPS)
             submits = [request for request in batch if isinstance(request, Submit)]
-            served = set()
+            served: set[int] = set()
             for spec in {submit.store for submit in submits if submit.store is not None}:
                 wanted = [submit for submit in submits if submit.store == spec]
                 values = self._store.get(spec, [submit.job.name_in(spec) for submit in wanted])
                 hits = {
-                    submit.ticket
+                    submit.ticket: archive.cost(value)
                     for submit, value in zip(wanted, values, strict=True)
-                    if _installed(submit, value)
+                    if value is not None and _installed(submit, value)
                 }
                 built = Outcome(Verdict.BUILT, socket.gethostname())
-                self._notify([Finished(ticket, built, from_store=True) for ticket in hits])
+                self._notify([Finished(it, built, from_store=True, stored_s=hits[it]) for it in hits])
                 self._notify([NotStored(submit.ticket) for submit in wanted if submit.ticket not in hits])
-                served |= hits
+                served |= hits.keys()
             for request in batch:
                 if isinstance(request, Submit) and request.ticket in served:
                     self._submits.pop(request.ticket, None)
@@ -224,13 +244,15 @@ class Sidecar:
                         request = replace(request, store=request.store.without_secrets())
                     self._outbox.put(request)
                     if not isinstance(request, Promote | Cancel | None):
-                        self._is_needed.set()
+                        self._need_the_cluster()
 
     def _shut_down(self) -> NoReturn:
         threading.Timer(_LEAVING_S, os._exit, [0]).start()
         self._leaving.acquire()
         if self._cluster is None:
-            self._store.finish(_LAST_WRITES_S)
+            self._store.finish(_LAST_WRITES_S - _GOODBYE_S)
+            self._store.use_head(None)  # What has waited for the cluster so far is kept on this machine.
+            self._store.finish(_GOODBYE_S)
         else:
             import ray
 
@@ -297,7 +319,11 @@ class Sidecar:
                     and outcome.may_store
                     and (finished.is_late or not finished.joined)
                 ):
-                    self._store.put(submit.store, submit.job.name_in(submit.store), files)
+                    self._store.put(
+                        submit.store,
+                        submit.job.name_in(submit.store),
+                        archive.with_cost(files, outcome.seconds),
+                    )
             except (OSError, archive.ArchiveError) as error:
                 detail = f"Cannot install the result: {error}"
                 outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=detail)
@@ -318,11 +344,10 @@ def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:
     return batch
 
 
-def _installed(submit: Submit, files: bytes | None) -> bool:
+def _installed(submit: Submit, files: bytes) -> bool:
     with contextlib.suppress(OSError, archive.ArchiveError):
-        if files is not None:
-            archive.install(files, submit.destination)
-            return True
+        archive.install(files, submit.destination)
+        return True
     return False
 
 

@@ -5,6 +5,7 @@ import copy
 import inspect
 import logging
 import pickle
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -97,7 +98,7 @@ def autograds_key(graph: GraphModule, prepared: Prepared) -> str:
     except Exception as error:  # As in torch, any error only means that the graph is not cached.
         raise keys.NoKeyError("", f"AOTAutograd has no key for it: {error}") from None
     if (obstacle := keys.latest_obstacle()) is not None:
-        keys.used_once.discard(key)
+        keys.unsaved -= Counter([key])
         raise keys.NoKeyError(obstacle.reason, str(obstacle))
     return key  # type: ignore[no-any-return]
 

@@ -13,7 +13,7 @@ import logging
 import threading
 import uuid
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -52,8 +52,10 @@ _RANK_OPTIONS = (
     "aten_distributed_optimizations.",
 )
 
-used_once: set[str] = set()
-"""Keys that were made up for a graph that no key can cover. An entry under one could never be found."""
+unsaved: Counter[str] = Counter()
+"""The keys of graphs that no key can really cover, with how many entries are to come. None is saved."""
+
+_THIS_PROCESS = uuid.uuid4().hex
 
 
 class NoKeyError(Exception):
@@ -361,12 +363,13 @@ def _extend(
     except Exception as error:  # The graph can still be compiled.
         log.debug("cannot describe a graph", exc_info=True)
         _latest.obstacle = NoKeyError("graph_key_unknown", f"it cannot be described: {error!r}")
-    if _latest.obstacle is None:
-        process = _process(), _latest.tracing
-        _latest.key = key + digests.short((own_code(), code, process, found, output_notes(graph)))
-    else:  # Direct callers such as standalone_compile need a key, so torch's cache is not bypassed.
-        _latest.key = key + uuid.uuid4().hex
-        used_once.add(_latest.key)
+    _latest.key = key + digests.short(
+        (own_code(), code, (_process(), _latest.tracing), found, output_notes(graph))
+    )
+    if _latest.obstacle is not None:
+        # Direct callers need a key: standalone_compile to save an artifact, and vLLM to know equal layers.
+        _latest.key += _THIS_PROCESS
+        unsaved[_latest.key] += 1
     return _latest.key
 
 
@@ -398,6 +401,13 @@ def _autograds_key(
     return key, details
 
 
+def _new_pickler(original: Callable[..., None], pickler: Any, *args: object, **kwargs: object) -> None:
+    """pickle names a memory format by the first module to have imported torch, which differs by program."""
+    original(pickler, *args, **kwargs)
+    if context.current() is not None:
+        pickler.dispatch_table[torch.memory_format] = lambda it: (str, (str(it),))
+
+
 def _reduce_object(original: Callable[..., Any], pickler: Any, value: Any) -> Any:
     """torch pickles a mesh into its keys, with parts that differ in every process. Ours describe the mesh."""
     if context.current() is None or mesh_in(value) is None:
@@ -406,6 +416,7 @@ def _reduce_object(original: Callable[..., Any], pickler: Any, value: Any) -> An
 
 
 HOOKS = [
+    Hook("torch._inductor.codecache:FxGraphCachePickler.__init__", ("self",), _new_pickler),
     Hook(
         "torch._inductor.codecache:FxGraphCachePickler._reduce_fake_script_object",
         ("self",),

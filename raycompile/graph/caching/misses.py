@@ -17,12 +17,14 @@ from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.store_client import StoreClient
 from raycompile.errors import RaycompileError
 from raycompile.graph.caching import keys
-from raycompile.report.counters import counters
+from raycompile.report import graph_rows
+from raycompile.report.counters import MISS, counters
 from raycompile.system import digests
 from raycompile.torch_api.hook import Hook
 from raycompile.torch_api.traits import all_nodes, all_steps
 
 _MOST_MEMBERS = 16
+_MOST_SHAPES = 32
 _CONFIG = "config:"
 
 # The reasons for the latest miss of each graph that is being compiled. Its other entries will miss too.
@@ -35,6 +37,9 @@ class Description(NamedTuple):
     parts: dict[str, str]
     """For each reason that a miss could have: a digest. Options with their default value are left out."""
 
+    sizes: list[list[str]]
+    """The shapes of its first inputs that are no weights, to tell the user how another graph's differ."""
+
     def stored_members(self, store: StoreClient) -> list[dict[str, str]]:
         return json.loads(store.fetch("graphs", self.family) or "[]")  # type: ignore[no-any-return]
 
@@ -44,6 +49,14 @@ class Description(NamedTuple):
         store.put(
             "graphs", self.family, json.dumps([self.parts, *others][:_MOST_MEMBERS]).encode(), replace=True
         )
+        store.put("notes", self.family + self.parts["shape"], json.dumps({"sizes": self.sizes}).encode())
+
+    def how_sizes_differ(self, store: StoreClient, member: dict[str, str]) -> str | None:
+        stored = json.loads(store.fetch("notes", self.family + member["shape"]) or "{}").get("sizes", ())
+        for ours, theirs in zip(self.sizes, stored, strict=False):
+            if ours != theirs:
+                return f"An input has the shape {' x '.join(ours)}, and the store has {' x '.join(theirs)}."
+        return None
 
 
 def describe(compilation: Compilation) -> Description:
@@ -66,7 +79,11 @@ def describe(compilation: Compilation) -> Description:
         changed = (it for it in options if it in module._config and options[it] != module._config[it].default)
         parts |= {_CONFIG + it: options[it] for it in changed if not callable(options[it])}
     family = ("family", [getattr(it.target, "__name__", str(it.target)) for it in steps])
-    return Description(digests.short(family), {name: digests.short(it)[:12] for name, it in parts.items()})
+    data = (it for it in tensors if not isinstance(it, torch.nn.Parameter))
+    sizes = [[str(n) if isinstance(n, int) else "any" for n in it.shape] for it in data][:_MOST_SHAPES]
+    return Description(
+        digests.short(family), {name: digests.short(it)[:12] for name, it in parts.items()}, sizes
+    )
 
 
 def _differences(ours: dict[str, str], theirs: dict[str, str]) -> set[str]:
@@ -84,13 +101,25 @@ def _causes(found: set[str]) -> list[str]:
     return sorted(found)
 
 
-def explain(compilation: Compilation, description: Description, has_other_guards: bool) -> list[str]:
+def explain(
+    compilation: Compilation, name: str, description: Description, has_other_guards: bool
+) -> list[str]:
+    """Call this just after the entry ``name`` was fetched."""
+    store = compilation.store
     if has_other_guards:
+        graph_rows.explain("shape", "The stored graph is for a range of sizes, and these are outside it.")
         return ["shape"]
-    if compilation.store.is_skipped_for_now:
+    if store.is_skipped_for_now:
         return ["store_not_ready"]
-    options = [_differences(description.parts, it) for it in description.stored_members(compilation.store)]
-    return _causes(min(options, key=len, default={"never_seen"})) or ["evicted"]
+    if store.has_failed:
+        return ["store_unavailable"]
+    if not (members := description.stored_members(store)):
+        return ["never_seen"]
+    nearest = min(members, key=lambda it: len(_differences(description.parts, it)))
+    causes = _causes(_differences(description.parts, nearest))
+    if "shape" in causes and (sentence := description.how_sizes_differ(store, nearest)):
+        graph_rows.explain("shape", sentence)
+    return causes or ["undescribed" if store.fetch("notes", name) is None else "evicted"]
 
 
 def known() -> list[str] | None:
@@ -110,10 +139,12 @@ def _generate(original: Callable[..., Any], *args: object, **kwargs: object) -> 
     """The error waits until code is to be generated, since torch never saves a graph that needs none."""
     if (compilation := context.current()) is not None and compilation.settings.on_miss == "raise":
         reasons = ", ".join(known() or ["the store or a graph cache is not used for it"])
+        sentences = "".join(f"{graph_rows.sentence(MISS + it)} " for it in known() or ())
         raise RaycompileError(
-            f'on_miss is "raise", and the store lacks this graph. The reason: {reasons}. '
+            f'on_miss is "raise", and the store lacks this graph. The reason: {reasons}. {sentences}'
             'To fill the store, run the program once with on_miss="compile".'
         )
+    graph_rows.note_source(graph_rows.HERE)
     return original(*args, **kwargs)
 
 

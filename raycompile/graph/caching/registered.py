@@ -33,6 +33,12 @@ _COMPILER_PACKAGES = ("torch._inductor", "torch._functorch", "torch._decomp")
 _GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."
 _WRAPPER_DEPTH = 3
 
+# vLLM replaces these for each graph, to see its key and to keep its fake mode. Neither makes any code.
+_HARMLESS_PATCHES = (
+    "torch._functorch._aot_autograd.autograd_cache autograd_cache_key",
+    "torch._inductor.standalone_compile FakeTensorMode",
+)
+
 # Libraries often replace these methods of Tensor, and tracing computes nothing with them.
 _UNTRACED = {"__repr__", "__str__", "__format__", "__reduce_ex__", "__deepcopy__", "__array__", "numpy"}
 
@@ -72,7 +78,7 @@ def find() -> list[Addition]:
         and holds_users_code(value)
         and not is_users_operator(name)
     ]
-    return sorted(found, key=lambda addition: addition.place)
+    return sorted((it for it in found if it.place not in _HARMLESS_PATCHES), key=lambda it: it.place)
 
 
 def patched_callee(function: object) -> str | None:

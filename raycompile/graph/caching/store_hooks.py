@@ -6,20 +6,28 @@ switches hold, and a remote cache of the user's own is left as it is.
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import torch
 
 from raycompile.compilation import context, untrusted_timings
 from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.store_client import StoreClient
 from raycompile.graph.caching import keys, misses
+from raycompile.report import graph_rows
 from raycompile.report.counters import counters
+from raycompile.store.notes import GraphNote
 from raycompile.torch_api.hook import Hook
 from raycompile.torch_api.traits import runs_collectives
 
 log = logging.getLogger(__name__)
 
 _MOST_MISSES = 1000
+
+TRACING_S = "raycompile_tracing_s"
+"""An attribute of AOTAutograd's entry. Its own times include Inductor's."""
 
 
 class _Miss(NamedTuple):
@@ -30,6 +38,7 @@ class _Miss(NamedTuple):
     """The count when the graph's compile began."""
 
     description: misses.Description | None
+    note: GraphNote
 
 
 # The backward graph's entries are saved long after they were looked for, and outside any compilation.
@@ -56,6 +65,8 @@ def _find(
     try:
         if runs_collectives():
             raise keys.NoKeyError("graph_runs_collectives", "an option runs collectives while compiling")
+        if not is_inductors and not keys.is_latest(key):
+            raise keys.NoKeyError("graph_key_unknown", "a patch has changed AOTAutograd's key")
         name = _name_in_store(compilation, key)
         if (content := compilation.store.fetch("graphs", name)) is not None:
             cls._write_to_local_cache(key, content)
@@ -71,6 +82,8 @@ def _find(
         return found
     if content is not None and (hit := original(cls, key, local, None, *args, **kwargs))[0] is not None:
         counters.add("graph_cache_hits")
+        counters.add_avoided(cost_s(hit[0]), is_graph=True)
+        graph_rows.note_source(graph_rows.STORE)
         return hit
     description = None
     with ignoring_failure():
@@ -78,10 +91,16 @@ def _find(
         if keys.is_latest(key) and not (is_inductors and misses.known()):
             description = misses.describe(compilation)
             misses.note(
-                misses.explain(compilation, description, has_other_guards=content is not None), is_repeat
+                misses.explain(compilation, name, description, has_other_guards=content is not None),
+                is_repeat,
             )
     _note_miss(compilation, key, name, description)
     return found
+
+
+def cost_s(entry: Any) -> float:
+    """What it took to make one of Inductor's entries, or to trace a graph for one of AOTAutograd's."""
+    return (getattr(entry, "_time_taken_ns", None) or 0) / 1e9 + getattr(entry, TRACING_S, 0.0)
 
 
 def _name_in_store(compilation: Compilation, key: str) -> str:
@@ -91,7 +110,11 @@ def _name_in_store(compilation: Compilation, key: str) -> str:
 def _note_miss(
     compilation: Compilation, key: str, name: str, description: misses.Description | None = None
 ) -> None:
-    _missed[key] = _Miss(compilation.store, name, untrusted_timings.uses(), description)
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else ""
+    note = GraphNote(
+        compilation.function, compilation.settings.namespace_or_user, str(torch.__version__), gpu
+    )
+    _missed[key] = _Miss(compilation.store, name, untrusted_timings.uses(), description, note)
     if len(_missed) > _MOST_MISSES:
         del _missed[next(iter(_missed))]
 
@@ -113,12 +136,13 @@ def ignoring_failure() -> Iterator[None]:
 
 def _write(original: Callable[..., None], key: str, content: bytes) -> None:
     """An entry holds one set of guards, so the latest replaces any other."""
-    if key in keys.used_once:
-        keys.used_once.remove(key)  # A later write comes from a loaded artifact, which names this key.
+    if key in keys.unsaved:
+        keys.unsaved -= Counter([key])  # A further write comes from a loaded artifact, which names this key.
         return
     if (miss := _missed.pop(key, None)) is not None:
         if untrusted_timings.uses() == miss.untrusted_uses:
             miss.store.put("graphs", miss.name, content, replace=True)
+            miss.store.put("notes", miss.name, miss.note.encode())
             if miss.description is not None:
                 with ignoring_failure():
                     miss.description.save(miss.store)

@@ -30,8 +30,9 @@ from raycompile.graph.remote.gpu_index import Renumbering
 from raycompile.graph.remote.results import Asked, CodeResult, Delivery, Kernel, Part, TraceResult
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job
-from raycompile.jobs.protocol import JobNotice, Priority, Progress, Requeued, Started
+from raycompile.jobs.protocol import Finished, JobNotice, Priority, Progress, Requeued, Started
 from raycompile.kernels import cpp_hooks
+from raycompile.report import graph_rows
 from raycompile.report.counters import counters
 from raycompile.tuning import answers, at_codegen
 
@@ -55,7 +56,7 @@ class SentJob:
 
         self.is_trusted = True
         """False if the result rests on a timing that is unfit to keep."""
-        self.is_started = False
+        self.is_started = self._is_from_store = False
         self._reported: deque[bytes] = deque()
         self._kernels: dict[Kernel, bool] = {}
         """Each that the actor has reported, and whether it has been started."""
@@ -110,6 +111,8 @@ class SentJob:
     def _on_notice(self, notice: JobNotice) -> None:
         if isinstance(notice, Progress):
             self._reported.extend(notice.parts)
+        elif isinstance(notice, Finished):
+            self._is_from_store = notice.from_store
         elif isinstance(notice, Started | Requeued):
             self.is_started = isinstance(notice, Started)
         self._wake()
@@ -136,6 +139,7 @@ class SentJob:
         )
         self.cancel()
         self.result, self.is_trusted, self._unanswered = delivery.result, delivery.is_trusted, {}
+        graph_rows.note_source(graph_rows.STORE if self._is_from_store else graph_rows.ACTORS)
         if not self.is_trusted:
             untrusted_timings.note_use()
         for kernel in self.result.kernels if isinstance(self.result, CodeResult) else ():

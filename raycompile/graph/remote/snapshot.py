@@ -190,6 +190,8 @@ class _Pickler(pickle.Pickler):
             return Reader.fake, (_TheReader, _TensorForm.of(value))
         if mesh_in(value) is not None and self._takes_constants:
             return type(value), (None, value.script_class_name, None)
+        if isinstance(value, torch.memory_format):  # pickle names it by any module that has imported torch.
+            return _function, ("torch", str(value).removeprefix("torch."))
         if isinstance(value, torch.Generator):
             return _generator, (value.device,)
         if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
