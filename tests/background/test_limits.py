@@ -200,6 +200,7 @@ def test_two_ranks_swap_at_different_steps(empty_caches, cluster, tmp_path):
         "FALLBACK": "0",
         "BACKGROUND": "1",
         "PIECES": "on",
+        "WORKER_WAIT_S": "120",
         "STORE_MODE": "off",
     }
     env = (
@@ -218,3 +219,13 @@ def test_two_ranks_swap_at_different_steps(empty_caches, cluster, tmp_path):
         for rank in range(2)
     ]
     assert [rank.communicate(timeout=300)[0] for rank in ranks] == ["1 {}\n", "3 {}\n"]
+
+
+def test_a_graph_that_cannot_be_deferred_warns_before_its_compile(on_cluster, warnings_given):
+    def look(graph):
+        given.extend(warnings_given())
+
+    given = []
+    ours(kernels.pointwise, options={"post_grad_custom_post_pass": look, "fx_graph_cache": False})(torch.ones(8))
+    assert "`background` is on, but the program waits for" in given[0]
+    assert "No actor compiled it" in given[0]

@@ -1,16 +1,20 @@
 """Inductor's other entrances under `enable()`: the calls that vLLM and SGLang make, and AOTInductor."""
 
 import contextlib
+import functools
+import sys
 from unittest import mock
 
 import pytest
 import torch
+from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor import codecache, compile_fx, config
 from torch._inductor.output_code import CompiledFxGraphConstantsWithGm
 from torch.testing import assert_close
 
 import raycompile
-from tests.support import kernels
+from raycompile.graph.caching import fingerprint
+from tests.support import kernels, users_operators
 from tests.support.checks import assert_all_built_by_actors
 
 
@@ -20,7 +24,7 @@ def _enabled(on_cluster):
 
 
 def serve(compile_graph):
-    """Both servers trace once with a dynamic batch, in a backend of their own, and use that for any size."""
+    """vLLM traces once with a dynamic batch, in a backend of its own, and uses that for any size."""
     x = torch.randn(16, 8)
     torch._dynamo.mark_dynamic(x, 0)
     compiled = torch.compile(kernels.pointwise, backend=compile_graph, fullgraph=True)
@@ -52,6 +56,80 @@ def test_standalone_compile_with_a_saved_artifact_and_one_thread(new_machine, mo
     assert (raycompile.stats().compiled_remote, raycompile.stats().compiled_local) == (0, 0)
 
 
+class _SeenBeforeError(BaseException):
+    pass
+
+
+def _compile_as_vllm(graph, _inputs, compiled, **how):
+    """It looks at AOTAutograd's key through a patch, and stops if an earlier layer had the same."""
+    keys, make_key = [], autograd_cache.autograd_cache_key
+
+    def watch_key(*args, **kwargs):
+        keys.append(make_key(*args, **kwargs))
+        if keys[-1][0] in compiled:
+            raise _SeenBeforeError
+        return keys[-1]
+
+    inputs = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    module, mode = sys.modules["torch._inductor.standalone_compile"], torch._guards.detect_fake_mode(inputs)
+    with (
+        torch._functorch.config.patch(autograd_cache_normalize_inputs=True),
+        mock.patch.object(autograd_cache, "autograd_cache_key", watch_key),
+        mock.patch.object(module, "FakeTensorMode", return_value=mode),
+        contextlib.suppress(_SeenBeforeError),
+    ):
+        artifact = torch._inductor.standalone_compile(graph, inputs, dynamic_shapes="from_graph", **how)
+        compiled[keys[-1][0]] = artifact
+    return compiled[keys[-1][0]]
+
+
+@pytest.mark.parametrize("aot", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_vllms_patches_leave_its_layers_equal_and_shared(new_machine, monkeypatch, aot):
+    """Its layers call its own operators. With ``aot``, torch keeps no entry of Inductor's to share."""
+    monkeypatch.setattr(fingerprint, "STOCK", fingerprint.STOCK - {"tests"})
+
+    def start_server():
+        new_machine()
+        compiled, x = {}, torch.randn(16, 8)
+        torch._dynamo.mark_dynamic(x, 0)
+        for layer in (
+            lambda x: users_operators.transposed_double(x.sin(), 1),
+            lambda y: users_operators.transposed_double(y.sin(), 1),
+        ):
+            backend = functools.partial(_compile_as_vllm, compiled=compiled, aot=aot)
+            served = torch.compile(layer, backend=backend, fullgraph=True)
+            for batch in (x, torch.randn(5, 8)):
+                assert_close(served(batch), layer(batch))
+        (artifact,) = compiled.values()
+        assert artifact.serialize() if aot else artifact.is_saveable()
+        return raycompile.stats()
+
+    assert start_server().compiled_remote == 1
+    stats = start_server()
+    assert (stats.graph_cache_hits, stats.cache_hits) == ((0, 1) if aot else (1, 1)), stats
+    assert (stats.compiled_remote, stats.compiled_local) == (0, 0)
+
+
+@pytest.mark.slow
+def test_sglangs_plain_compile_with_max_autotune(new_machine):
+    """It compiles the model's ``forward`` for each batch size that it will capture."""
+    model = kernels.mlp().eval()
+
+    def start_server():
+        new_machine()
+        for x in (torch.randn(size, 64) for size in (1, 2)):
+            with config.patch({"coordinate_descent_tuning": True, "triton.unique_kernel_names": True}):
+                forward = torch.no_grad()(model.forward)
+                served = torch.compile(forward, mode="max-autotune-no-cudagraphs", dynamic=False)
+                assert_close(served(x), forward(x))
+        return raycompile.stats()
+
+    start_server()
+    assert_all_built_by_actors(at_least=2)
+    stats = start_server()
+    assert (stats.miss_reasons, stats.compiled_remote, stats.compiled_local) == ({}, 0, 0), stats
+
+
 class _NoGuards:
     guards = ()
     var_to_hint_override = {}  # noqa: RUF012
@@ -69,8 +147,6 @@ class _NoGuards:
 @pytest.mark.slow
 def test_compile_fx_with_its_cache_patched_and_looked_up_by_key(monkeypatch, new_machine):
     """An entry that was saved without guards must never serve a plain `torch.compile`."""
-    from raycompile.graph.caching import fingerprint
-
     monkeypatch.setattr(fingerprint, "STOCK", fingerprint.STOCK - {"tests"})
 
     def compile_graph(graph, inputs):

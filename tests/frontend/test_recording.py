@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch._dynamo.utils import get_compilation_metrics
 from torch._inductor.utils import run_and_get_code
 
 import raycompile
-from raycompile.report import read_recording
+from raycompile.report import debug_log, read_recording
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.fake_timing import TimingLog
@@ -115,3 +116,24 @@ def test_tlparse_reads_torchs_trace(cluster, tmp_path):
     assert list((tmp_path / "out").glob("*/inductor_output_code*"))
     events = {event["name"] for event in json.loads((tmp_path / "out/chromium_events.json").read_text())}
     assert {"dynamo", "inductor_compile", "async_compile.wait"} <= events
+
+
+def test_a_graph_break_is_no_failure_and_the_debug_setting_prints_the_log(capfd, caplog):
+    def broken(x):
+        print(end="")
+        return x + 1
+
+    def only_breaks(x):
+        for _ in range(2):
+            x = broken(x)
+        return x
+
+    with caplog.at_level("INFO", "raycompile"), mock.patch("raycompile.report.progress._SHOW_AFTER_S", 0):
+        torch.compile(only_breaks, backend="raycompile")(torch.ones(8))
+    assert ("compiled" in caplog.text, "gave up" in caplog.text) == (True, False)
+    try:
+        with mock.patch.object(debug_log._handler, "stream", sys.stderr):
+            torch.compile(torch.sin, backend="raycompile", options={"raycompile.debug": True})(torch.ones(8))
+        assert "rank 0 raycompile" in capfd.readouterr().err
+    finally:
+        debug_log.show(False)

@@ -115,3 +115,21 @@ def test_a_recording_whose_first_write_failed_is_not_begun_in_the_middle(tmp_pat
     recorder.flush()
     assert ["without recording" in warning for warning in warnings_given()] == [True]
     assert not folder.exists()
+
+
+def test_a_folder_gives_all_ranks_of_its_newest_job_and_names_the_slowest(tmp_path):
+    first, *events = RECORDING.read_text().splitlines()
+    longer = {"kind": "step", "name": "loss", "end": 30, "seconds": 5, "depth": 0}
+    for age, (job, rank, more) in enumerate(
+        [("new", 0, []), ("new", 1, [longer]), ("new", 1, []), ("old", 2, [])]
+    ):
+        header = json.dumps(json.loads(first) | {"job": job, "rank": rank})
+        (file := tmp_path / f"{age}.raycompile.jsonl").write_text(
+            "\n".join([header, *events, *map(json.dumps, more), ""])
+        )
+        os.utime(file, (100 - age, 100 - age))
+    found = json.loads(report(tmp_path, "--json").stdout)
+    assert [(it["rank"], it["compile_seconds"]) for it in found["ranks"]] == [(0, 8), (1, 13)]
+    assert (found["about"]["rank"], list(found["lanes"])[:2]) == (1, ["driver of rank 0", "driver of rank 1"])
+    shown = " ".join(report(tmp_path).stdout.split())
+    assert ("5.0 s sooner" in shown, "The others waited" in shown) == (True, True)

@@ -144,3 +144,12 @@ def test_a_missing_timing_starts_the_private_instance_so_that_ranks_can_agree(ti
     store, client = StoreSpec(str(tmp_path / "store"), True, CAP), registry.client_for(ClusterSpec("local"))
     client.call(Prefetch(store, (store.name("tuning", "missing"),))).result(60)
     eventually(lambda: client.is_up)
+
+
+def test_it_is_read_and_written_while_the_cluster_is_down(tiny_jobs, location):
+    tiny_jobs.address, spec = f"127.0.0.1:{free_port()}", StoreSpec(location, True, CAP)
+    assert answer(tiny_jobs.submit(7, store=spec, fallback=True)) == 7
+    eventually(lambda: list(Store(location).entries()))
+    raycompile.shutdown()
+    assert answer(tiny_jobs.submit(7, store=spec)) == 7
+    assert (served(), len(tiny_jobs.runs()), raycompile.stats().kernel_ms_avoided > 0) == ((0, 1), 1, True)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from raycompile.cli import main
 from raycompile.jobs.store_spec import Name, StoreSpec
-from raycompile.store import entry
+from raycompile.store import entry, notes
 from raycompile.store.service import StoreService
 from raycompile.store.store import Store, StoreError, path_of
 from tests.support.cluster import eventually
@@ -159,6 +159,7 @@ def test_the_commands(location, tmp_path):
         "0",
         "1",
         "0",
+        "0",
     ]
     assert "Removed 2" in cache("prune", location, "--max-gb", "1e-9").output
     assert "Imported 3" in cache("import", location, tmp_path / "warm.tar").output
@@ -203,7 +204,38 @@ def test_ls(location):
         "kind": "graphs",
         "key": name(1).key,
         "bytes": len(store.read_encoded(name(1, "graphs"))),
+        **dict.fromkeys(["function", "namespace", "torch", "gpu"], ""),
     }
     table = cache("ls", location).output
     assert re.search(r"(?m)^graphs +[0-9a-f]{16} +2,0\d\d +\d+ s$", table)
     assert len(table.splitlines()) == 3
+
+
+@pytest.mark.parametrize("command", [["verify"], ["export", "out.tar"]])
+def test_a_store_that_is_not_there_does_not_pass(location, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = cache(command[0], location, *command[1:])
+    assert (result.exit_code, "There is no store at" in result.stderr, os.listdir()) == (1, True, [])
+
+
+def test_graphs_are_listed_by_what_they_are_and_by_job(tmp_path):
+    store = Store(str(tmp_path))
+    about = [("Llama", "ci", "2.11.0", "NVIDIA H100"), ("\x1b[2Jloss", "ann", "2.14.1", "NVIDIA H200")]
+    for number, it in enumerate(about):
+        store.put(name(number, "graphs"), b"graph", NO_CAP)
+        store.put(name(number, "notes"), notes.GraphNote(*it).encode(), NO_CAP)
+    store.put(name(2), b"kernel", NO_CAP)
+    store.put(*notes.job_list("nightly", [name(1, "graphs"), name(2)]), NO_CAP)
+
+    def listed(*filters):
+        return sorted(
+            it["function"][-5:]
+            for it in json.loads(cache("ls", tmp_path, "--json", *filters).stdout)["entries"]
+        )
+
+    assert listed() == ["", "Jloss", "Llama"]
+    assert listed("--function", "llama") == listed("--namespace=ci") == listed("--torch=2.11") == ["Llama"]
+    assert (listed("--gpu", " h200"), listed("--gpu=h200", "--torch=2.11")) == (["Jloss"], [])
+    assert listed("--job", "nightly") == ["", "Jloss"]
+    assert "?[2Jloss, ann, 2.14.1, NVIDIA H200" in cache("ls", tmp_path).stdout
+    assert "It has 'nightly'" in cache("export", tmp_path, "--job", "nighty", tmp_path / "out").stderr

@@ -76,6 +76,7 @@ def describe(compilation: Compilation) -> Description:
     }
     for module in (torch._inductor.config, torch._functorch.config):
         options = module.save_config_portable()
+        options.pop("unlift_effect_tokens", None)  # compile_fx turns it on, for a part of each compile.
         changed = (it for it in options if it in module._config and options[it] != module._config[it].default)
         parts |= {_CONFIG + it: options[it] for it in changed if not callable(options[it])}
     family = ("family", [getattr(it.target, "__name__", str(it.target)) for it in steps])

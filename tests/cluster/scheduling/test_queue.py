@@ -78,6 +78,24 @@ def test_identical_jobs_are_one_build_which_outlives_its_first_asker(bench):
     assert [notice.joined for notice in bench.finished] == [False, True]
 
 
+def test_an_asker_that_joins_late_hears_the_questions_and_each_is_answered_once(bench):
+    first, told = bench.ask("a", "graph"), []
+    assert bench.queue.worker_to_answer("a", first, "timing") is None
+    bench.queue.add_worker(7, POOL, "node")
+    bench.queue.assign()
+    bench.queue.report(7, (b"question",))
+    bench.queue._notify = lambda client, notice: told.append((client, getattr(notice, "parts", None)))
+    late = bench.ask("b", "graph")
+    assert ("b", (b"question",)) in told
+    assert bench.queue.worker_to_answer("b", late, "timing") == 7
+    assert bench.queue.worker_to_answer("a", first, "timing") is None
+
+    bench.queue.remove_worker(7, Outcome(Verdict.LOST, "host"))
+    bench.queue.add_worker(8, POOL, "node")
+    bench.queue.assign()
+    assert bench.queue.worker_to_answer("a", first, "timing") == 8
+
+
 def test_max_workers_caps_a_client(bench):
     for worker in range(4):
         bench.queue.add_worker(worker, POOL, "node")

@@ -9,6 +9,10 @@ from torch._inductor import lowering
 
 import raycompile
 from raycompile.graph.caching import keys as graph_keys
+from raycompile.jobs.store_spec import Name
+from raycompile.report import graph_rows
+from raycompile.store import notes
+from raycompile.store.store import Store, path_of
 from tests.support import fake_gpu, kernels
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
@@ -68,10 +72,35 @@ def test_another_gpu(fake_h100, empty_caches, monkeypatch):
     assert raycompile.stats().miss_reasons == {"gpu": 1}
 
 
-def test_an_entry_that_has_gone(reasons, monkeypatch):
+def test_only_an_entry_that_has_gone_counts_as_evicted(reasons, monkeypatch, tmp_path):
+    raycompile.configure(store=tmp_path)
     reasons()
-    monkeypatch.setattr("raycompile.graph.caching.store_hooks._name_in_store", lambda _, key: key)
+    raycompile.shutdown()
+    for key in notes.of_graphs(Store(str(tmp_path))):
+        (tmp_path / path_of(Name("graphs", key))).unlink()
     assert reasons() == {"evicted": 1}
+    monkeypatch.setattr("raycompile.graph.caching.store_hooks._name_in_store", lambda _, key: key)
+    assert reasons() == {"undescribed": 1}
+
+
+def test_a_store_that_cannot_be_read_is_not_taken_for_an_empty_one(reasons, tmp_path):
+    (tmp_path / "FORMAT").write_text("2\n")
+    assert reasons(**{"raycompile.store": tmp_path}) == {"store_unavailable": 1}
+
+
+def test_each_graph_has_a_row_that_says_where_it_came_from_and_why(reasons):
+    def row(**how):
+        reasons(**how)
+        return graph_rows.rows[-1]["name"], graph_rows.rows[-1]["source"], graph_rows.rows[-1]["why"][:1]
+
+    assert row(size=512) == (
+        "pointwise 0/0",
+        "this process",
+        ["The store has no graph with these operators."],
+    )
+    assert row(size=512) == ("pointwise 0/0", "the store", [])
+    assert raycompile.stats().graph_ms_avoided > 0
+    assert row(size=384)[2] == ["An input has the shape 384, and the store has 512."]
 
 
 def test_a_graph_that_needs_no_code_is_no_error(reasons):
