@@ -23,6 +23,9 @@ _COMPILER = "torch._inductor.compile_fx"
 def on_torch_import() -> None:
     if os.environ.get("RAYCOMPILE_ENABLE", "").strip().lower() in ("", "0", "off", "false", "no"):
         return
+    from raycompile.frontend.warmup import head_start
+
+    head_start.request()
     torch = sys.modules["torch"]
     for backend in (torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper):
         backend.__init__ = _after_enabling(backend.__init__)

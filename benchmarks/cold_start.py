@@ -97,6 +97,7 @@ SIDES = {
     "pieces on": lambda: _running(RAYCOMPILE_PIECES="on"),
     "background": lambda: _running(RAYCOMPILE_BACKGROUND="1"),
     "private": _private,
+    "default": lambda: _private(RAYCOMPILE_ADDRESS=""),
     "private, background": lambda: _private(RAYCOMPILE_BACKGROUND="1"),
     "run": lambda: _private("inductor", RAYCOMPILE_ENABLE="1"),
     "run, background": lambda: _private("inductor", RAYCOMPILE_ENABLE="1", RAYCOMPILE_BACKGROUND="1"),
@@ -125,9 +126,9 @@ def _run(workload, side, then_warm):
         elif has == "probes":
             _prime(backend, caches | env)
         yield side, first_step(workload, backend, caches | env)
-        if then_warm and side == "stock":
-            yield "stock, own caches warm", first_step(workload, backend, caches | env)
-        elif then_warm:
+        if then_warm:
+            yield f"{side}, own caches warm", first_step(workload, backend, caches | env)
+        if then_warm and side != "stock":
             emptied = cold_environment(folder) | {"XDG_CACHE_HOME": caches["XDG_CACHE_HOME"]}
             yield f"{side}, store warm", first_step(workload, backend, emptied | env)
 
@@ -166,7 +167,7 @@ def _rows(workload, runs):
 )
 @click.option("--log", type=click.File("a"), help="Append every run here, as a line of JSON.")
 @click.option(
-    "--then-warm", is_flag=True, help="After each run, another: on stock's caches, or on the store alone."
+    "--then-warm", is_flag=True, help="After each run, one on its own caches, and one on the store alone."
 )
 def main(workloads, sides, repeat, log, then_warm):
     import torch

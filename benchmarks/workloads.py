@@ -179,6 +179,15 @@ def _one_kernel():
     return _OneKernel(), {"x": torch.randn(1024)}
 
 
+def _one_layer():
+    model = hf.GPT2LMHeadModel(
+        hf.GPT2Config(
+            n_layer=1, n_embd=256, n_head=4, vocab_size=1000, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
+        )
+    )
+    return model, _tokens(model, 4, 64)
+
+
 _optimizers = {}
 """By the compiled model that each belongs to."""
 
@@ -256,5 +265,6 @@ WORKLOADS = {
     "resnet50": Workload(_resnet, trains=False, mode="reduce-overhead"),
     "resnet50-training": Workload(_resnet_training, trains=True),
     "one-kernel": Workload(_one_kernel, trains=False, device="cuda" if torch.cuda.is_available() else "cpu"),
+    "one-layer": Workload(_one_layer, trains=False, device="cpu"),
     "distilgpt2": Workload(lambda: _gpt2(6, 1, 128), trains=False, device="cpu"),
 }

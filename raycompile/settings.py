@@ -211,7 +211,8 @@ class Settings:
 
     @property
     def cluster(self) -> ClusterSpec:
-        return ClusterSpec(self.address, self.allow_unauthenticated)
+        insists = self.address is None and bool(self.patience_s or self.background or not self.fallback)
+        return ClusterSpec(self.address, self.allow_unauthenticated, insists)
 
     def store_spec(self, tag: str = "", job: str = "") -> StoreSpec | None:
         if self.store_mode == "off":

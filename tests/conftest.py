@@ -36,6 +36,8 @@ def _own_environment(tmp_path_factory):
         folder = tmp_path_factory.mktemp("environment")
         own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": folder, "XDG_CACHE_HOME": folder}
         own |= {NO_PROBES: 1, SHARED_TEMP: tempfile.gettempdir()}
+        # It would outlast its test. Programs that the tests start do have one.
+        patch.setattr("raycompile.frontend.warmup.head_start.request", lambda *_: None)
         for name, value in {**RAY_ENV, **own, "TORCHINDUCTOR_CACHE_DIR": folder / "inductor"}.items():
             patch.setenv(name, str(value))
         yield

@@ -12,7 +12,6 @@ import shutil
 import signal
 import tempfile
 import time
-from pathlib import Path
 
 import click
 
@@ -21,6 +20,7 @@ from raycompile.cli import warming
 from raycompile.errors import SettingError
 from raycompile.jobs.environment import ENABLE_VARIABLE
 from raycompile.report import closing_summary
+from raycompile.system.processes import is_running
 
 _IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
 _STDERR = 2
@@ -98,6 +98,5 @@ def _wait_for_exit(pid: int) -> None:
     try:
         select.select([os.pidfd_open(pid)], [], [])
     except (AttributeError, OSError):  # Linux before 5.3, or a Python that was built for it.
-        with contextlib.suppress(OSError):
-            while "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text(errors="replace"):
-                time.sleep(_POLL_S)
+        while is_running(pid):
+            time.sleep(_POLL_S)

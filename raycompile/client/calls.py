@@ -121,9 +121,10 @@ class Calls:
             else:
                 self._fail(number, cause)
 
-    def fail_all(self, cause: str) -> None:
-        for number in list(self._pending):
-            self._fail(number, cause)
+    def fail_all(self, cause: str, but_for_the_store: bool = False) -> None:
+        for number, call in list(self._pending.items()):
+            if not (but_for_the_store and isinstance(call.question, StoreQuestion)):
+                self._fail(number, cause)
 
     def _fail(self, number: int, cause: str) -> None:
         self._pending.pop(number).answer.set_exception(NoAnswerError(cause))

@@ -243,6 +243,8 @@ class Client:
                 counters.warn_once("store_unavailable", f"going on without the store: {notice.cause}")
             elif isinstance(notice, protocol.NoClusterFound):
                 accounting.found_no_cluster()
+                if self._cluster.is_absent:
+                    self._calls.fail_all("there is no cluster", but_for_the_store=True)
             elif isinstance(notice, protocol.Status):
                 counters.workers = max(notice.workers.values(), default=0)
             elif ticket := self._tickets.get(notice.ticket):

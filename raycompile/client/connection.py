@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from raycompile.client.sidecar_process import SidecarProcess
-from raycompile.jobs.protocol import ClusterSpec, Lost, Notice, Request, Status
+from raycompile.jobs.protocol import ClusterSpec, Lost, NoClusterFound, Notice, Request, Status
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.system.clock import AwakeClock
 
@@ -38,6 +38,9 @@ class ClusterConnection:
 
         self.down_because: str | None = None
         """The cause of the last failure, until the cluster answers again."""
+
+        self.is_absent = False
+        """There is none, and none is worth starting. The sidecar serves only the store."""
 
         self.was_ever_up = False
 
@@ -79,7 +82,9 @@ class ClusterConnection:
             return []
         self._heard_at = self._clock.now()
         for notice in notices:
-            if isinstance(notice, Status):
+            if isinstance(notice, NoClusterFound) and not notice.starts_one:
+                self.is_absent, self.down_because = True, "there is none, and this host has no core to spare"
+            elif isinstance(notice, Status):
                 if self.status is None:
                     self.up_since = self._heard_at
                 self.status, self.down_because, self.was_ever_up = notice, None, True
@@ -89,7 +94,7 @@ class ClusterConnection:
     def check_timeout(self) -> Lost | None:
         """A Lost notice if the sidecar has been silent for too long."""
         limit = _SILENT_WHILE_CONNECTING_S if self.status is None else _SILENT_S
-        if self._sidecar is not None and self._clock.now() - self._heard_at > limit:
+        if self.is_open and not self.is_absent and self._clock.now() - self._heard_at > limit:
             return Lost(f"it has not answered for {limit:.0f} s")
         return None
 
@@ -98,11 +103,13 @@ class ClusterConnection:
             self._retry_at = self._clock.now() + self._retry_s
             self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
         self._may_open_at = 0.0 if lost.is_clusters_fault else self._retry_at
-        self.down_because = lost.cause
         self.close()
+        self.down_because = lost.cause
 
     def close(self) -> SidecarProcess | None:
         sidecar, self._sidecar, self.status, self.has_store = self._sidecar, None, None, False
+        if self.is_absent:  # The next sidecar looks again.
+            self.is_absent, self.down_because = False, None
         if sidecar is not None:
             sidecar.close()
         return sidecar

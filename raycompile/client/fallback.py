@@ -99,6 +99,8 @@ def find_cause(
         )
     if ticket.may_be_stored and now - (ticket.awaited_at or now) < _STORE_S:
         return None
+    if cluster.is_absent:
+        return FallbackCause("no_spare_core")
     # Without fallback, a cluster that has answered before is given time to come back.
     if down_because is not None and (settings.fallback or not (cluster.was_ever_up or cluster.is_retrying)):
         return FallbackCause("no_cluster", f"the cluster cannot be used: {down_because}")

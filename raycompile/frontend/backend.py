@@ -9,12 +9,13 @@ import torch
 from torch.fx import GraphModule
 
 from raycompile.client import failures
-from raycompile.compilation import context
+from raycompile.compilation import context, marks
 from raycompile.compilation.compilation import Compilation
 from raycompile.frontend import features
 from raycompile.frontend.options import split_options
-from raycompile.frontend.warmup.frame_key import describe, frame_key, model_in
-from raycompile.frontend.warmup.requests import Warmup, tracing
+from raycompile.frontend.warmup import head_start
+from raycompile.frontend.warmup.frame_key import describe, frame_key
+from raycompile.frontend.warmup.moments import Warmup, current_gpu, tracing
 from raycompile.report import activity
 from raycompile.report.counters import counters
 from raycompile.settings import OPTION_PREFIX, Settings, misspelt_variables, resolve
@@ -81,7 +82,8 @@ class Wrapper(torch._TorchCompileInductorWrapper):  # type: ignore[misc]
     def __init__(self, generic: Any) -> None:
         """``generic`` is the wrapper that torch gives to a backend that it does not know."""
         given = generic.kwargs.get("options", {})
-        stock, _ = split_options(generic.kwargs.get("mode"), given)
+        stock, settings = split_options(generic.kwargs.get("mode"), given)
+        head_start.request(settings)
         super().__init__(None, stock.config, generic.dynamic)
         self.name = generic.kwargs.get("name")
         self.settings = {name: given[name] for name in given if name.startswith(OPTION_PREFIX)}
@@ -114,7 +116,8 @@ def _optimize(original: Callable[..., Any], *args: object, **kwargs: object) -> 
 
 
 def serve_inductor() -> None:
-    if _hooks_are_in(resolve()):
+    head_start.request(settings := resolve())
+    if _hooks_are_in(settings):
         context.set_enabled(True)
 
 
@@ -133,8 +136,8 @@ def _hooks_are_in(settings: Settings) -> bool:
 def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Dynamo traces a frame within this call, for seconds before it calls the backend.
 
-    That is when to start the cluster. ``torch.compile`` itself is too early: it is often a decorator on a
-    function that this process never calls.
+    That is when this process joins the cluster. ``torch.compile`` itself is too early for that: it is often a
+    decorator on a function that this process never calls.
     """
     frame: dict[str, Any] = dict(zip(_FRAME, args, strict=False)) | kwargs
     wrapper = getattr(frame["compiler_fn"], "_torchdynamo_orig_backend", frame["compiler_fn"])
@@ -157,15 +160,13 @@ def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object
         activity.compiling(describe(frame["code"], frame["locals"]), settings, graph_breaks),
         collecting_less(),
     ):
-        warmup = None
-        try:
-            warmup = _warm(stock, settings, frame)
-        except Exception:
-            log.debug("cannot start the cluster early", exc_info=True)
-        with context.bound(tracing, warmup), _with_stored_sizes(settings):
-            compiled = original(*args, **kwargs)
-    if warmup is not None:
-        warmup.mark()
+        compilation = Compilation(settings, stock.config.get("compile_threads"))
+        with marks.noting_first_compile(settings, compilation.store):
+            warmup = _warm(compilation, stock, frame)
+            with context.bound(tracing, warmup), _with_stored_sizes(settings):
+                compiled = original(*args, **kwargs)
+    if warmup is not None and warmup.mark is not None:
+        warmup.mark.set()
     return compiled
 
 
@@ -177,16 +178,19 @@ def _with_stored_sizes(settings: Settings) -> contextlib.AbstractContextManager[
     return dynamic_sizes.kept_in_store(settings)
 
 
-def _warm(stock: StockWrapper, settings: Settings, frame: Mapping[str, Any]) -> Warmup | None:
-    with torch._inductor.config.patch(stock.config):
-        key = repr((settings.namespace_or_user, stock.config, frame_key(frame["code"], frame["locals"])))
-        warmup = Warmup(Compilation(settings), key, stock.config)  # The sidecar starts meanwhile.
-        warmup.start_template(model_in(frame["locals"]))
-        if not features.install().has_core:
-            return None
-        from raycompile.frontend.warmup import workers
-
-        workers.warm(warmup, torch.cuda.is_initialized())
+def _warm(compilation: Compilation, stock: StockWrapper, frame: Mapping[str, Any]) -> Warmup | None:
+    try:
+        key = stock.config, frame_key(frame["code"], frame["locals"])
+        warmup = Warmup(
+            compilation, marks.look_for(compilation.settings, compilation.store, key), stock.config
+        )
+    except Exception:
+        log.debug("cannot start the cluster early", exc_info=True)
+        return None
+    warmup.before_tracing(gpu := current_gpu())
+    if not features.install().has_core:
+        return None
+    warmup.with_inductor_imported(gpu is not None)
     return warmup
 
 

@@ -148,7 +148,7 @@ FEATURES = (
     Feature("memory_report", ("graph.memory_report",), "recording no estimates of peak memory"),
     Feature(
         "worker_warmup",
-        ("frontend.warmup.workers",),
+        ("frontend.warmup.misses",),
         "starting workers only when a frame or a kernel needs them",
     ),
     Feature(
@@ -169,7 +169,7 @@ WRAPPING_ORDER = {
     # GEMMs' candidates start early for a graph that is only traced too.
     "torch._functorch.aot_autograd:aot_stage2_compile": ("tuning.early_gemms", "graph.tracing"),
     # A miss that is to raise does so before workers are started.
-    "torch._inductor.compile_fx:fx_codegen_and_compile": ("graph.caching.misses", "frontend.warmup.workers"),
+    "torch._inductor.compile_fx:fx_codegen_and_compile": ("graph.caching.misses", "frontend.warmup.misses"),
     # Tuning looks at the kernels after the wait has loaded them.
     "torch._inductor.async_compile:AsyncCompile.wait": ("tuning.at_first_launch", "frontend.lifecycle"),
     # Candidates are built only if no other rank's timings can be used.

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
 from raycompile.frontend import features
-from raycompile.frontend.warmup import small_graphs
+from raycompile.frontend.warmup.moments import Warmup
 from raycompile.report import activity, graph_rows
 from raycompile.report.counters import counters
 from raycompile.settings import Settings, resolve
@@ -45,7 +45,7 @@ def _compile_graph(
 ) -> Compiled:
     installation = features.install()
     compilation = Compilation(settings, options.get("compile_threads"))
-    small_graphs.prepare(compilation, graph, inputs, options)
+    Warmup(compilation, options=options).once_traced(graph, inputs)
     named = {"compile_region_name": name} if name else {}
 
     def as_stock(graph: GraphModule, inputs: Sequence[object], on_miss: Callable[[], None]) -> Compiled:

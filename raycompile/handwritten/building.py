@@ -14,6 +14,7 @@ from filelock import FileLock
 from triton import knobs
 
 from raycompile.client.ticket import Build, BuildInProcessError, RejectedKernelError
+from raycompile.compilation import marks
 from raycompile.compilation.builds import Builds
 from raycompile.compilation.store_client import StoreClient
 from raycompile.jobs import archive
@@ -127,8 +128,9 @@ def compile_kernel(
         return build_here()
     if call.is_cached():
         return build_here()
-    with activity.compiling(kernel.__name__, settings):
-        return _fetch_or_build(Cluster(settings, waits_for_store=False), call, build_here)
+    cluster = Cluster(settings, waits_for_store=False)
+    with activity.compiling(kernel.__name__, settings), marks.noting_first_compile(settings, cluster.store):
+        return _fetch_or_build(cluster, call, build_here)
 
 
 def _fetch_or_build(cluster: Cluster, call: CompileCall, build_here: Callable[[], Any]) -> Any:

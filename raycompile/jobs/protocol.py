@@ -30,10 +30,12 @@ class Priority(enum.IntEnum):
 
 @dataclass(frozen=True)
 class ClusterSpec:
-    """Which cluster to use, and on what terms. Both fields are the settings of those names."""
+    """Which cluster to use, and on what terms. The first two fields are the settings of those names."""
 
     address: str | None = None
     allow_unauthenticated: bool = False
+    insists: bool = False
+    """If none is named or found, a private instance starts even on a host that has no core to spare."""
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,8 @@ class StoreTrouble:
 @dataclass(frozen=True)
 class NoClusterFound:
     """No cluster was named or found."""
+
+    starts_one: bool
 
 
 @dataclass(frozen=True)

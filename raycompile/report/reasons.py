@@ -53,7 +53,6 @@ _NOT_SENT = {
     "graph_failed_on_actor": "its compile raised an error there",
     "graph_did_not_load": "the actor's code did not fit",
     "backward_ahead_is_off": "`backward_ahead` is off",
-    "no_spare_core": "the cluster has no core to spare",
 }
 
 _IN_THE_FOREGROUND = {
@@ -73,6 +72,7 @@ _OF_GRAPHS = {
     "graph_key_unknown": "It is not stored, because no key can cover code that was added to the compiler.",
     "graph_has_untrusted_timing": "It is not stored, because the GPU had other work as it was tuned.",
     "graph_runs_collectives": "The store is not used, because an option runs collectives while compiling.",
+    "no_spare_core": "Some work was done here, because this host has no core to spare for actors.",
     "no_worker_yet": "Some work was done here, because no actor was ready.",
     "cluster_busy": "Some work was done here, because the actors had other jobs.",
     "no_cluster": "Some work was done here, because the cluster could not be used.",

@@ -17,7 +17,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
@@ -76,7 +76,12 @@ def _program_folders() -> set[str]:
 
 
 def start_module(
-    module: str, fd: int, env: Mapping[str, str], output: IO[bytes], runs_user_code: bool
+    module: str,
+    fd: int,
+    env: Mapping[str, str],
+    output: IO[bytes],
+    runs_user_code: bool,
+    prefix: Sequence[str] = (),
 ) -> "subprocess.Popen[bytes]":
     """Run ``module.main(fd)`` in a session of its own, out of reach of the terminal's Ctrl-C.
 
@@ -91,7 +96,7 @@ def start_module(
     if env.get("TMPDIR"):  # The helper has another working folder.
         env = {**env, "TMPDIR": os.path.abspath(env["TMPDIR"])}
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, module, str(fd), str(PACKAGE), later_path, *first_path],
+        [*prefix, sys.executable, "-c", _BOOTSTRAP, module, str(fd), str(PACKAGE), later_path, *first_path],
         env=env,
         cwd="/",
         stdin=subprocess.DEVNULL,
@@ -100,6 +105,12 @@ def start_module(
         pass_fds=[fd],
         start_new_session=True,
     )
+
+
+def start_orphan(module: str, fd: int, env: Mapping[str, str]) -> None:
+    """Start a silent helper that is not this process's child, so that no ``os.wait()`` here meets it."""
+    with open(os.devnull, "wb") as output:
+        start_module(module, fd, env, output, False, ["/bin/sh", "-c", '"$@" &', "raycompile"]).wait()
 
 
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
@@ -117,6 +128,13 @@ def lower_priority() -> None:
     os.nice(_NICENESS)
     with contextlib.suppress(OSError):
         Path("/proc/self/autogroup").write_text(str(_NICENESS))
+
+
+def is_running(pid: int) -> bool:
+    """For a process that is not this one's child."""
+    with contextlib.suppress(OSError):
+        return "\nState:\tZ" not in Path(f"/proc/{pid}/status").read_text(errors="replace")
+    return False
 
 
 def tail(output: IO[bytes]) -> str:

@@ -4,6 +4,7 @@ The first to bind an abstract Unix socket starts the helper, and hands it that s
 no file to clean up or to lock, and belongs to one network namespace, as loopback does.
 """
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -16,23 +17,24 @@ from collections.abc import Callable
 
 _CONNECT_S = 10.0
 
+Start = Callable[[int], object]
+"""Starts the helper, given the descriptor of the listening socket."""
+
 
 class Rendezvous:
     """Processes meet if they have the same ``purpose`` and Python, in one Slurm job or container."""
 
-    def __init__(self, purpose: object, start: Callable[[int], object]) -> None:
-        """``start`` gets the descriptor of the listening socket."""
-        self._start = start
+    def __init__(self, purpose: object) -> None:
         namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid")]
         sharers = (os.getuid(), os.environ.get("SLURM_JOB_ID"), namespaces, sys.executable, purpose)
         self._name = "\0raycompile-" + hashlib.sha256(repr(sharers).encode()).hexdigest()[:24]
 
-    def connect(self) -> socket.socket:
+    def connect(self, start: Start) -> socket.socket:
         deadline = time.monotonic() + _CONNECT_S
         while True:
             if time.monotonic() > deadline:  # The socket's holder accepts no connections: use a new name.
                 self._name += secrets.token_hex(4)
-            self._start_if_first()
+            self.start_if_first(start)
             connection = socket.socket(socket.AF_UNIX)
             connection.setblocking(False)
             try:
@@ -46,7 +48,7 @@ class Rendezvous:
                 self._name += secrets.token_hex(4)  # Another user has taken the name.
             connection.close()
 
-    def _start_if_first(self) -> None:
+    def start_if_first(self, start: Start) -> None:
         with socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(self._name)
@@ -55,7 +57,13 @@ class Rendezvous:
                     raise
             else:
                 listener.listen(socket.SOMAXCONN)
-                self._start(listener.fileno())
+                start(listener.fileno())
+
+    def knock(self) -> None:
+        """Connect and leave, if there is a helper."""
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(self._name)
 
 
 def is_same_user(connection: socket.socket) -> bool:

@@ -44,7 +44,7 @@ class Template:
                 start_module(__name__, listener, env, output, runs_user_code=True)
 
         purpose = node, toolchain.key(), self.places, digests.of_folder(str(PACKAGE), (".py",))
-        self._socket = Rendezvous(purpose, start).connect()
+        self._socket = Rendezvous(purpose).connect(start)
         self._connection = HelperConnection(self._socket)
         self._connection.send(Setup(toolchain.kind, self.places, scratch=""))
         self._is_ready = False
@@ -192,9 +192,8 @@ def _exit_code(pid: int) -> int | None:
 def main(fd: int) -> None:
     listener = socket.socket(fileno=fd)
     listener.set_inheritable(False)
-    signal.signal(
-        signal.SIGCHLD, signal.SIG_DFL
-    )  # If the user's program ignores it, no child can be awaited.
+    # If the user's program ignores this signal, no child can be awaited.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if template := os.fork():  # Ray ends an actor's children with it, but not their children.
         listener.close()
         os.waitpid(template, 0)

@@ -226,6 +226,8 @@ def test_a_graph_that_cannot_be_deferred_warns_before_its_compile(on_cluster, wa
         given.extend(warnings_given())
 
     given = []
-    ours(kernels.pointwise, options={"post_grad_custom_post_pass": look, "fx_graph_cache": False})(torch.ones(8))
+    ours(kernels.pointwise, options={"post_grad_custom_post_pass": look, "fx_graph_cache": False})(
+        torch.ones(8)
+    )
     assert "`background` is on, but the program waits for" in given[0]
     assert "No actor compiled it" in given[0]

@@ -22,7 +22,7 @@ from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.store_client import StoreClient
 from raycompile.frontend import features
 from raycompile.frontend.warmup import cpu
-from raycompile.frontend.warmup.requests import Warmup
+from raycompile.frontend.warmup.moments import Warmup
 from raycompile.jobs import archive
 from raycompile.kernels import cpp_jobs, cpu_isa
 from raycompile.settings import resolve
@@ -75,7 +75,7 @@ def test_kernels_go_out_during_codegen_and_only_once(monkeypatch, jobs):
 
 def test_the_header_that_is_made_ahead_is_the_one_that_kernels_use(monkeypatch, jobs):
     headers = []
-    monkeypatch.setattr(Warmup, "start_workers", lambda self, toolchain, header=None: headers.append(header))
+    monkeypatch.setattr(Warmup, "_start", lambda self, toolchain, header=None: headers.append(header))
     check(kernels.pointwise, torch.randn(100))
     (ahead,), (used,) = headers[0].build.steps, jobs[0].build.steps
     assert (headers[0].toolchain, ahead.header, ahead.flags) == (jobs[0].toolchain, used.header, used.flags)
@@ -97,7 +97,7 @@ def test_the_probes_run_beside_tracing(monkeypatch):
         put(store, kind, *args, **how)
 
     monkeypatch.setattr(StoreClient, "put", note)
-    cpu.warm(Warmup(Compilation(resolve())))
+    cpu.start_probes(Compilation(resolve()))
     eventually(
         lambda: sum(it.done() for it in list(verdicts.values())) == len(cpu._if_all_probes_pass(None)[1]),
         200,

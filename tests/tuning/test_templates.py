@@ -21,7 +21,7 @@ import raycompile
 from raycompile.cluster.coordinator.tuning_fleet import MARK
 from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
-from raycompile.frontend.warmup import workers
+from raycompile.frontend.warmup.moments import Warmup
 from raycompile.settings import resolve
 from raycompile.store.store import Store
 from raycompile.tuning import early_gemms, gpu_lease, templates
@@ -228,7 +228,7 @@ def test_the_backwards_gemms_are_tuned_while_the_forward_waits(timing_log, monke
     with FakeTensorMode():
         inputs = [torch.empty(shape, device="cuda:0", dtype=torch.float16) for shape in ((64, 128), (64, 64))]
         backward = make_fx(lambda a, b: a.t() @ b)(*inputs)
-    wait = workers.warm
+    wait = Warmup.with_inductor_imported
 
     def partition_and_warm(warmup, *args):
         with context.entered(warmup.compilation), config.patch(max_autotune_gemm=True):
@@ -240,7 +240,7 @@ def test_the_backwards_gemms_are_tuned_while_the_forward_waits(timing_log, monke
         close(compilation)
 
     with monkeypatch.context() as patch:
-        patch.setattr(workers, "warm", partition_and_warm)
+        patch.setattr(Warmup, "with_inductor_imported", partition_and_warm)
         patch.setattr(Compilation, "_close", finish_and_close)
         tune_only({})
     assert raycompile.stats().decisions_made == 2

@@ -59,7 +59,7 @@ def test_ray_serve(run_example):
 def test_the_variable_acts_only_once_something_compiles(run_python):
     script = """
         import os, sys, torch
-        assert not {"raycompile", "torch._dynamo", "torch._inductor.config"} & sys.modules.keys()
+        assert not {"raycompile.client", "torch._dynamo", "torch._inductor.config"} & sys.modules.keys()
         import torch._inductor.compile_fx as inductor
         graph = torch.fx.symbolic_trace(lambda x: (x.sin(),))
         inductor.compile_fx(graph, [torch.ones(9)])

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 from raycompile._version import __version__
 from raycompile.cluster.coordinator.ray_types import ActorHandle, ObjectRef
-from raycompile.cluster.sidecar import authentication, discovery, private_instance
+from raycompile.cluster.sidecar import authentication, discovery, private_instance, ray_node
 from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.jobs.protocol import Hello
 from raycompile.system.processes import PACKAGE
@@ -65,7 +65,7 @@ class Connection:
             private_instance.use_private_environment()
         _keep_runtime_env_plain()
         if address is None:
-            with deadline(_START_S, "the private Ray instance did not start"):
+            with deadline(private_instance.START_S, "the private Ray instance did not start"):
                 address = self._lease_private(hello.may_start)
 
         import ray
@@ -93,7 +93,7 @@ class Connection:
 
     def _lease_private(self, may_start: bool) -> str:
         self._lease = private_instance.Lease(self._release, may_start)
-        private_instance.recognize_its_raylet()  # Its slow import of Ray overlaps with the instance's start.
+        ray_node.recognize_its_raylet()  # Its slow import of Ray overlaps with the instance's start.
         address, os.environ["RAY_AUTH_TOKEN"] = self._lease.wait()
         return address
 

@@ -30,6 +30,7 @@ from raycompile.jobs.protocol import (
     AlarmSet,
     Call,
     Cancel,
+    ClusterSpec,
     Finished,
     Lost,
     NoClusterFound,
@@ -47,6 +48,7 @@ from raycompile.jobs.questions import CountMissing, Fetch, Measure, Prefetch, Pu
 from raycompile.jobs.store_spec import Name, StoreSpec
 from raycompile.jobs.toolchain import MismatchError, Toolchain
 from raycompile.jobs.trial import Trial
+from raycompile.system import machine
 from raycompile.workers.process import build_aside
 from raycompile.workers.template import PRIVATE_NODE, Template
 
@@ -100,21 +102,21 @@ class Sidecar:
             threading.Thread(target=self._or_give_up, args=[work], daemon=True).start()
         time.sleep(hello.retry_after_s or 0)
         self._store.wants_the_head.wait()  # A run that the store serves whole has nothing to do with Ray.
-        self._cluster = cluster = Connection(
-            hello, self._deadline, partial(self._on_found, hello.cluster.address)
-        )
+        self._cluster = cluster = Connection(hello, self._deadline, partial(self._on_found, hello.cluster))
         self._store.use_head(cluster.store_service)
         threading.Thread(target=self._or_give_up, args=[partial(self._forward, cluster)], daemon=True).start()
         self._poll(cluster)
 
-    def _on_found(self, address: str | None, is_private: bool) -> None:
+    def _on_found(self, cluster: ClusterSpec, is_private: bool) -> None:
         """Put off starting a private instance until a request comes that the store cannot answer."""
-        if is_private and address is None:
-            self._notify([NoClusterFound()])
+        # With no core to spare, Ray's start would slow the compile that it is meant to help.
+        may_start = cluster.address is not None or cluster.insists or machine.has_spare_cores()
+        if is_private and cluster.address is None:
+            self._notify([NoClusterFound(may_start)])
         self._is_private.set_result(is_private)
         if is_private:
             self._store.use_head(None)
-            self._is_needed.wait()
+            (self._is_needed if may_start else threading.Event()).wait()
 
     def _need_the_cluster(self) -> None:
         self._is_needed.set()

@@ -20,6 +20,7 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from raycompile.cluster.sidecar import ray_node
 from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.system.processes import PACKAGE, Guard, lower_priority, start_module
 from raycompile.system.rendezvous import Rendezvous, is_same_user
@@ -29,18 +30,14 @@ if TYPE_CHECKING:
     from ray.cluster_utils import Cluster
 
 LINGER_S = 3.0
-_OBJECT_STORE_BYTES = 256 * 2**20
 
-_START_S = 120.0
+START_S = 150.0
+"""For an overloaded host. An idle one takes two or three."""
 
 # Ray puts sockets some 75 bytes below its temp folder, and a socket's path may have 107. It also passes the
 # folder through command lines that it splits at spaces.
 _PATH_FOR_RAY = re.compile(r"[\w./-]{1,34}", re.ASCII)
 _OTHER_TEMP_FOLDERS = "/tmp", "/var/tmp", "/dev/shm"
-
-# `ray.init("auto")` joins the cluster of any process whose program has "raylet" in its name. The user's own
-# program must not end up in this instance, so its raylet runs under another name.
-_RAYLET_NAME = "raycompile-node"
 
 RAY_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to 127.0.0.1, on Linux too.
@@ -56,20 +53,13 @@ def use_private_environment() -> None:
     os.environ.update(RAY_ENV)
 
 
-def recognize_its_raylet() -> None:
-    """Let ``ray.init`` in this process find the instance's node, which it looks for by the program's name."""
-    from ray._private import services
-
-    services._is_raylet_process = lambda command: bool(command) and Path(command[0]).name == _RAYLET_NAME
-
-
 class Lease:
     """Keeps the private instance alive for as long as this process lives."""
 
     def __init__(self, release: str, may_start: bool) -> None:
         self._may_start = may_start
-        self._rendezvous = Rendezvous(release, self._start_supervisor)
-        self._socket = self._rendezvous.connect()
+        self._rendezvous = Rendezvous(release)
+        self._socket = self._rendezvous.connect(self._start_supervisor)
 
     def wait(self) -> tuple[str, str]:
         """The instance's address and token, once it is up."""
@@ -80,7 +70,8 @@ class Lease:
                     if "error" in answer:
                         raise NoClusterError(f"the private Ray instance did not start: {answer['error']}")
                     return answer["address"], answer["token"]
-            self._socket = self._rendezvous.connect()  # That supervisor was on its way out.
+            # That supervisor was on its way out.
+            self._socket = self._rendezvous.connect(self._start_supervisor)
         raise NoClusterError("the private Ray instance ended as it started")
 
     def _start_supervisor(self, listener: int) -> None:
@@ -120,27 +111,13 @@ def _start_ray(folder: str, token: str) -> "Cluster":
         RAY_AUTH_TOKEN=token,
         RAY_worker_niceness="0",  # With Ray's 15 more, a busy host would starve the coordinator.
         RAY_process_group_cleanup_enabled="0",  # Or each worker gets a group that the guard does not kill.
+        RAY_gcs_server_port_wait_time_s=str(int(START_S)),
+        RAY_NUM_REDIS_GET_RETRIES=str(int(START_S)),
+        RAY_worker_register_timeout_seconds=str(int(START_S)),
+        RAY_health_check_failure_threshold=str(int(START_S)),  # Its only node is slow, and is never lost.
         PYTHONPATH=os.pathsep.join([str(modules), *sys.path]),
     )
-    from ray._private import services
-    from ray._private.node import Node
-    from ray._private.utils import get_num_cpus
-    from ray.cluster_utils import Cluster
-
-    # Ray waits for this server even with the dashboard off. It costs a second and 100 MB.
-    Node.start_api_server = lambda *args, **kwargs: None
-    (raylet := Path(folder, _RAYLET_NAME)).symlink_to(services.RAYLET_EXECUTABLE)
-    services.RAYLET_EXECUTABLE = str(raylet)
-    cluster = Cluster(shutdown_at_exit=False)
-    cluster.add_node(
-        num_cpus=max(1, min(len(os.sched_getaffinity(0)), int(get_num_cpus()))),
-        object_store_memory=_OBJECT_STORE_BYTES,
-        plasma_directory=None if os.access("/dev/shm", os.W_OK) else folder,
-        include_dashboard=False,
-        include_log_monitor=False,
-        no_monitor=True,
-    )
-    return cluster
+    return ray_node.start(folder)
 
 
 def main(fd: int) -> None:
@@ -151,7 +128,7 @@ def main(fd: int) -> None:
     token = secrets.token_hex(32)
     cluster = guard = None
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, _START_S)  # A supervisor that is stuck would hold the name for ever.
+    signal.setitimer(signal.ITIMER_REAL, START_S)  # A supervisor that is stuck would hold the name for ever.
     try:
         folder, for_ray = _make_folder()
         guard = Guard(os.getpgrp(), folder)  # Ray's processes are in this process's group.

@@ -17,8 +17,8 @@ from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 
 from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
-from raycompile.frontend.warmup.requests import Warmup
 from raycompile.jobs.job import Job
+from raycompile.jobs.toolchain import Toolchain
 from raycompile.kernels import cpp_jobs, cpu_isa
 from raycompile.torch_api.hook import are_installed
 
@@ -28,16 +28,17 @@ class _Probe(NamedTuple):
     code: str
 
 
-def warm(warmup: Warmup) -> None:
-    isas, probes = _if_all_probes_pass(config.cpp.vec_isa_ok)
+def toolchain_and_header() -> tuple[Toolchain, Job | None]:
     if config.cpp_cache_precompile_headers and not config.cpp_wrapper and config.cpp.simdlen is None:
-        header = _header_job(isas)
-        warmup.start_workers(header.toolchain, header)
-    else:
-        warmup.start_workers(cpp_jobs.usual_toolchain())
+        header = _header_job(_if_all_probes_pass(config.cpp.vec_isa_ok)[0])
+        return header.toolchain, header
+    return cpp_jobs.usual_toolchain(), None
+
+
+def start_probes(compilation: Compilation) -> None:
     if are_installed(cpu_isa.HOOKS) and not cpu_vec_isa.valid_vec_isa_list.cache_info().currsize:
-        for probe in probes:
-            run = functools.partial(contextvars.copy_context().run, _probe_ahead, warmup.compilation, probe)
+        for probe in _if_all_probes_pass(config.cpp.vec_isa_ok)[1]:
+            run = functools.partial(contextvars.copy_context().run, _probe_ahead, compilation, probe)
             threading.Thread(target=run, name="raycompile-probe", daemon=True).start()
 
 

@@ -14,7 +14,7 @@ import torch
 _MOST_ITEMS = 32
 
 
-def model_in(arguments: Mapping[str, object]) -> torch.nn.Module | None:
+def _model_in(arguments: Mapping[str, object]) -> torch.nn.Module | None:
     """A model's frame is often that of some wrapper."""
     owners = (arguments.get(name) for name in ("self", "fn"))
     return next((it for it in owners if issubclass(type(it), torch.nn.Module)), None)
@@ -22,12 +22,12 @@ def model_in(arguments: Mapping[str, object]) -> torch.nn.Module | None:
 
 def describe(code: CodeType, arguments: Mapping[str, object]) -> str:
     """What to call the frame."""
-    return code.co_name if (model := model_in(arguments)) is None else type(model).__name__
+    return code.co_name if (model := _model_in(arguments)) is None else type(model).__name__
 
 
 def frame_key(code: CodeType, arguments: Mapping[str, object]) -> tuple[object, ...]:
     place = os.path.basename(code.co_filename), code.co_name, code.co_firstlineno
-    return place, _outline(dict(arguments), depth=2), torch.is_grad_enabled(), torch.__version__
+    return place, _outline(dict(arguments), depth=2), torch.is_grad_enabled()
 
 
 def _outline(value: object, depth: int) -> object:

@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -147,3 +148,39 @@ def test_it_is_started_again_after_it_dies(tiny_jobs):
     send(named(keeper_of(tiny_jobs.running(1)).children(), "gcs_server "), signal.SIGKILL)
     assert answer(tiny_jobs.submit(2, "sleep 2")) == 2
     assert (raycompile.stats().compiled_remote, raycompile.stats().compiled_local) == (2, 0)
+
+
+@pytest.mark.parametrize("part", ["gcs_server ", "raycompile-node "])
+@pytest.mark.slow
+def test_it_starts_although_a_part_of_it_gets_no_time_for_longer_than_ray_would_wait(
+    tiny_jobs, part, monkeypatch
+):
+    monkeypatch.setenv("SLURM_JOB_ID", str(tiny_jobs.folder))  # It is to share no other test's instance.
+    build = tiny_jobs.submit(1, worker_wait_s=150)
+    deadline, found = time.monotonic() + 60, []
+    while not found and time.monotonic() < deadline:  # `eventually` looks too seldom to catch its start.
+        found = named(psutil.Process().children(recursive=True), part)
+    send(found, signal.SIGSTOP)
+    time.sleep(40)
+    send(found, signal.SIGCONT)
+    assert answer(build) == 1
+    assert found[0].pid in [it.pid for it in keeper_of(tiny_jobs.running(1)).children()]
+
+
+def test_a_host_with_no_core_to_spare_starts_none_and_still_uses_the_store(tiny_jobs, plain_env):
+    script = tiny_jobs.script("""
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+from raycompile.client.calls import NoAnswerError
+from raycompile.jobs.questions import Claim
+from raycompile.jobs.store_spec import StoreSpec
+claim = registry.client_for(Settings().cluster).call(Claim("a tuning decision"))
+assert isinstance(claim.exception(30), NoAnswerError)
+for _ in range(2):
+    assert answer(tiny_jobs.submit(1, fallback=True, store=StoreSpec("", True, None))) == 1
+    assert [it.children() for it in sidecars()] == [[]]
+    raycompile.shutdown()
+print(raycompile.stats().fallback_reasons, raycompile.stats().cache_hits)
+""")
+    env = plain_env | {"XDG_CACHE_HOME": str(tiny_jobs.folder)}
+    done = subprocess.run(script, env=env, capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("{'no_spare_core': 1} 1\n", "")
