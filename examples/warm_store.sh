@@ -10,11 +10,12 @@ trap 'rm -rf "$work"' EXIT
 export RAYCOMPILE_NAMESPACE=serving RAYCOMPILE_ADDRESS=local
 
 echo "Ahead of time:"
-RAYCOMPILE_STORE=$work/first TORCHINDUCTOR_CACHE_DIR=$work/first-cache "$@"
-raycompile cache export --store "$work/first" "$work/store.tar"
+RAYCOMPILE_STORE=$work/first TORCH_COMPILE_JOB_ID=example raycompile run --warm "$@"
+raycompile cache export --store "$work/first" --job example "$work/store.tar"
 
 echo "In the image's build:"
 raycompile cache import --store "$work/second" "$work/store.tar"
 
 echo "At start-up, with empty caches:"
-RAYCOMPILE_STORE=$work/second RAYCOMPILE_STORE_MODE=readonly TORCHINDUCTOR_CACHE_DIR=$work/second-cache "$@"
+export RAYCOMPILE_STORE=$work/second RAYCOMPILE_STORE_MODE=readonly RAYCOMPILE_ON_MISS=raise
+TORCHINDUCTOR_CACHE_DIR=$work/empty raycompile run "$@"
