@@ -40,6 +40,7 @@ test-all:
 	$(MAKE) test-hooks TORCH=2.16 EXTRA=dashboard TESTS=tests/cluster/coordinator/test_dashboard.py
 	$(MAKE) test test-slow TORCH=2.14 RAY=2.52 TESTS='tests/cluster tests/cli tests/graph/remote'
 	$(MAKE) test-slow TORCH=2.14 EXTRA=recipes TESTS='tests/usage/test_unedited.py -k "lightning or serve"'
+	$(MAKE) test-slow TORCH=2.11 EXTRA=torchtitan TESTS=tests/usage/test_torchtitan.py
 
 lint: $(ENV)/.ready
 	$(ENV)/bin/ruff check .

@@ -18,6 +18,7 @@ from raycompile.jobs.places import Places
 from tests.support.cluster import CORES, LocalCluster, eventually
 from tests.support.tiny_jobs import TinyJobs
 
+RUN = sys.executable, "-c", "from raycompile.cli import main; main()", "run"
 RAYS_NICENESS = {"RAY_worker_niceness": "15"}  # Its default, which the tests' clusters change.
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.cold_start import SIDES, cold_environment
+from benchmarks.cold_start import RUN, SIDES, cold_environment
 
 _TURNS = 15
 _STEPS_A_TURN = 3
@@ -113,7 +113,7 @@ def _measure(name, side, folder):
         script = f"from benchmarks.large_models import _run_side; _run_side{(name, backend, side, given)!r}"
         command = [sys.executable, "-c", script]
         if env.pop("RAYCOMPILE_ENABLE", None):
-            command = [sys.executable, "-c", "from raycompile.cli import main; main()", "run", *command]
+            command = [*RUN, *command]
         env = os.environ | cold_environment(folder) | env | (stocks if side == "stock" else {})
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
             line = next((it for it in process.stdout if it.startswith("{")), None)

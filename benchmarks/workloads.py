@@ -98,15 +98,55 @@ def _llama_with_float8():
     return convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head"), inputs
 
 
-def _llama_tensor_parallel():
-    """As rank 0 of 4, on a process group that communicates nothing."""
-    from torch.distributed.tensor import DeviceMesh, parallel
+def _llama_with_liger():
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama()
+    return _llama(16)
+
+
+def _mesh_of_four(model):
+    """As rank 0, on a process group that communicates nothing."""
+    from torch.distributed.tensor import DeviceMesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    model, inputs = _llama(16)
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
     with torch.device("cpu"):
-        mesh = DeviceMesh(model.device.type, list(range(4)))
+        return DeviceMesh(model.device.type, list(range(4)))
+
+
+def _llama_sharded():
+    from torch.distributed.fsdp import fully_shard
+
+    model, inputs = _llama(16)
+    mesh = _mesh_of_four(model)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model, inputs
+
+
+class _ByBlock(torch.nn.Module):
+    """Each block is compiled by itself, inside FSDP's hooks. Several of these can share one model."""
+
+    def __init__(self, model, backend):
+        super().__init__()
+        self.model = model
+        self._compiled = {it: torch.compile(it.forward, backend=backend) for it in model.model.layers}
+
+    def forward(self, **inputs):
+        for block, forward in self._compiled.items():
+            block.forward = forward
+        output = self.model(**inputs)
+        for block in self._compiled:
+            del block.forward
+        return output
+
+
+def _llama_tensor_parallel():
+    from torch.distributed.tensor import parallel
+
+    model, inputs = _llama(16)
+    mesh = _mesh_of_four(model)
     columns = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
     plan = {f"{name}_proj": parallel.ColwiseParallel() for name in columns}
     plan |= {f"{name}_proj": parallel.RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
@@ -203,8 +243,11 @@ class Workload:
     """The cold start also takes a step at each of these."""
     make_optimizer: Callable | None = None
     """Returns a function for the model's ``update``, which is compiled too."""
+    is_by_block: bool = False
 
     def compile(self, model, backend):
+        if self.is_by_block:
+            return _ByBlock(model, backend)
         compiled = torch.compile(model, backend=backend, mode=self.mode)
         if self.make_optimizer:
             _optimizers[compiled] = torch.compile(self.make_optimizer(), backend=backend, dynamic=False)
@@ -241,6 +284,7 @@ class Workload:
         if self.device == "cuda":
             torch.cuda.synchronize()
         logits = output.logits if hasattr(output, "logits") else output.sample
+        logits = output.loss if logits is None else logits  # Liger's fused loss makes no logits.
         return [logits, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
 
 
@@ -254,6 +298,8 @@ WORKLOADS = {
     "llama-16-lora": Workload(_llama_with_lora, trains=True, further_lengths=(384, 256)),
     "llama-16-float8": Workload(_llama_with_float8, trains=True),
     "llama-16-tensor-parallel": Workload(_llama_tensor_parallel, trains=True),
+    "llama-16-sharded": Workload(_llama_sharded, trains=True, is_by_block=True),
+    "llama-16-liger": Workload(_llama_with_liger, trains=True),
     "llama-16-flex": Workload(lambda: _llama(16, attn_implementation="flex_attention"), trains=True),
     "fast-decoder": Workload(_fast_decoder, trains=False, mode="reduce-overhead"),
     "speedrun": Workload(_speedrun, trains=True, make_optimizer=_muon),

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raycompile.jobs import replay_file
-from raycompile.jobs.store_spec import KINDS, StoreSpec
+from raycompile.jobs.store_spec import StoreSpec
 from raycompile.store.store import Store
 
 RELEASED = Path(__file__).with_name("support") / "released"
@@ -15,7 +15,8 @@ RELEASED = Path(__file__).with_name("support") / "released"
 def test_an_export_is_imported_whole(command, tmp_path):
     assert command("cache", "import", RELEASED / "export1.tar", "--store", tmp_path).returncode == 0
     spec, store = StoreSpec(str(tmp_path), may_write=False, max_bytes=0), Store(str(tmp_path))
-    assert [store.get(spec.name(kind, "key")) for kind in KINDS] == [kind.encode() for kind in KINDS]
+    kinds = "kernels", "tuning", "graphs", "probes"
+    assert [store.get(spec.name(kind, "key")) for kind in kinds] == [kind.encode() for kind in kinds]
 
 
 @pytest.mark.parametrize("name", ["kernel.job", "kernel2.job"])

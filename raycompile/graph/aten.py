@@ -145,7 +145,8 @@ class AtenGraph:
         """Inductor's code, from its cache if that has it. Call this while ``compiling``."""
         named = {"compile_region_name": region_name} if region_name else {}
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            module = copy.deepcopy(self.module)  # Inductor's passes change it.
+            constants = {id(it): it for it in self.module.buffers()}
+            module = copy.deepcopy(self.module, constants)  # Inductor's passes change it.
         with track_graph_compiling(SimpleNamespace(aot_id=0), self.kind):  # Logs name the graph by this.
             return compile_fx.compile_fx_inner(module, self.inputs, **self._arguments(cuda_graphs), **named)
 

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 
 import torch
+from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch._guards import TracingContext
 from torch._inductor import config
 from torch.fx import GraphModule
@@ -48,6 +49,10 @@ _TIMING_OPTIONS = (
 _LOCAL_OPTIONS = ("freezing", "cpp_wrapper", "fx_wrapper", "trace.enabled")
 
 _TRACED_HERE = ("flex_attention", "triton_kernel_wrapper")
+_MAKE_REAL_TENSORS = (torch.tensor, torch.as_tensor, "new_tensor")
+
+# From torch 2.14 on, AOTAutograd unwraps a pending collective's result before it traces, and notes where.
+_UNWRAPS_COLLECTIVES = any(it.startswith("act_input") for it in ViewAndMutationMeta.__dataclass_fields__)
 
 
 class CompileHereError(Exception):
@@ -150,7 +155,7 @@ def check_form(request: Request) -> None:
     is_dynamos = context is not None and (is_from_dynamo(graph) or context.fakify_first_call)
     if not is_dynamos or "cudagraph_annotation" in graph.meta:
         raise CompileHereError("graph_cannot_be_sent", "it is not a plain graph of Dynamo's")
-    if any(map(awaits_a_collective, request.inputs)):
+    if _UNWRAPS_COLLECTIVES and any(map(awaits_a_collective, request.inputs)):
         raise CompileHereError("graph_cannot_be_sent", "an input is the result of an eager collective")
     placeholders = graph.graph.find_nodes(op="placeholder")
     has_own_parts = [*graph.parameters(), *graph.buffers()] or hasattr(graph, "saved_tensors_hooks_pack_0")
@@ -163,6 +168,7 @@ def is_traced_here(request: Request) -> bool:
     return any(map(is_traceable_wrapper_subclass, request.inputs)) or any(
         keys.is_distributed(node.target)
         or str(node.target).startswith(_TRACED_HERE)
+        or (node.target in _MAKE_REAL_TENSORS and getattr(node.meta.get("example_value"), "is_cuda", False))
         or isinstance(node.meta.get("example_value"), torch.SymFloat)  # Dynamo may start over for it.
         for node in all_nodes(request.graph)
     )

@@ -90,8 +90,9 @@ def test_a_claim_stops_waiting_for_an_owner_that_never_decides(monkeypatch):
 def test_a_shared_helpers_name_that_lets_nobody_in_is_given_up(monkeypatch):
     monkeypatch.setattr(rendezvous, "_CONNECT_S", 0.1)
     started = []
-    place = rendezvous.Rendezvous(id(started), lambda fd: started.append(socket.socket(fileno=os.dup(fd))))
+    place = rendezvous.Rendezvous(id(started))
     with socket.socket(socket.AF_UNIX) as holder:
         holder.bind(place._name)
-        with place.connect(), started[0] as listener:
+        connection = place.connect(lambda fd: started.append(socket.socket(fileno=os.dup(fd))))
+        with connection, started[0] as listener:
             assert listener.getsockname() != holder.getsockname()

@@ -83,6 +83,18 @@ def test_checkpointed_attention_and_dropout_draw_stocks_numbers(new_machine, mod
     assert raycompile.stats().graph_cache_hits == 3
 
 
+def test_constants_that_are_made_on_the_gpu():
+    def scale(x):
+        shifted = x + torch.tensor(0.5, device=x.device)
+        return (shifted * torch.tensor([1.0, -2.0, 3.0], device=x.device)).sin()[:, [2, 0]]
+
+    x = torch.randn(8, 3, device="cuda", requires_grad=True)
+    found, expected = torch.compile(scale, backend="raycompile")(x), scale(x)
+    assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in (found, expected)))
+    assert (raycompile.stats().graphs_remote, raycompile.stats().graphs_ahead) == (1, 1)
+    assert_all_built_by_actors()
+
+
 def test_padding_is_timed_on_this_gpu():
     a, b = (torch.randn(shape, device="cuda").bfloat16() for shape in ((2048, 2048), (2048, 5001)))
     assert_close(torch.compile(matmul_relu, backend="raycompile")(a, b), matmul_relu(a, b), atol=1, rtol=0.02)

@@ -91,14 +91,15 @@ def test_no_context_is_left_when_the_compiled_function_returns(cluster):
     assert not [file for file in os.scandir(f"/proc/{host.pid}/fd") if "nvidia" in os.readlink(file)]
 
 
-def test_flex_attention_is_tuned_here_and_counted():
+def test_flex_attention_is_timed_here_for_its_graph_actor(every_graph_is_sent):
     from torch.nn.attention.flex_attention import flex_attention
 
     q, k, v = (torch.randn(2, 4, 256, 64, device="cuda", dtype=torch.float16) for _ in range(3))
     result = torch.compile(flex_attention, backend="raycompile", options={"max_autotune": True})(q, k, v)
     assert_close(result, torch.nn.functional.scaled_dot_product_attention(q, k, v), atol=5e-3, rtol=1e-2)
     stats = raycompile.stats()
-    assert stats.fallback_reasons == {"graph_needs_timings": 1, "needs_real_inputs": 1}
+    assert stats.fallback_reasons.keys() - {"graph_traces_user_code"} == {"needs_real_inputs"}
+    assert stats.graphs_remote == 1
     assert stats.compiled_local == 0
     assert stats.benchmarked_local > 1
 

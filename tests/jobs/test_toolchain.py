@@ -181,6 +181,6 @@ def test_a_fix_to_how_kernels_are_built_changes_their_keys(monkeypatch):
 
 def test_whoever_changes_how_kernels_are_built_has_thought_of_stored_ones():
     """If the change can alter a binary, add a word to BUILD_FIXES. Then write the new digest here."""
-    modules = ("cpp_build", "headers", "torch_stubs", "triton_build")
+    modules = ("cpp_build", "headers", "torch_stubs", "triton_build", "triton_program")
     sources = [(PACKAGE / "workers" / f"{it}.py").read_text() for it in modules]
-    assert digests.short(sources) == "3259c350b1b529cfff95c84e"
+    assert digests.short(sources) == "db9c4bbe701acc5b2bda1556"

@@ -5,7 +5,7 @@ import raycompile
 
 
 def assert_all_built_by_actors(at_least=1, graphs_may_stay_for=()):
-    """A graph that times kernels is compiled in the driver, which leaves its kernels to the actors."""
+    """A graph may stay in the driver for its timings, as on the CPU. Its kernels are still the actors'."""
     stats = raycompile.stats()
     assert stats.compiled_remote >= at_least, stats
     assert stats.compiled_local == 0, stats

@@ -20,7 +20,6 @@ class FakeTriton:
         utils = SimpleNamespace(
             get_device_properties=lambda _: {"max_shared_mem": SHARED_BYTES},
             load_binary=lambda *_: loaded,
-            unload_module=lambda *_: None,
         )
         driver = SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", 90, 32),
@@ -31,6 +30,7 @@ class FakeTriton:
             utils=utils,
         )
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        triton.compiler.CompiledKernel.__del__ = lambda _: None  # Kernels outlive this driver.
         gpu = SimpleNamespace(name="NVIDIA H100 80GB HBM3", multi_processor_count=132, major=9, minor=0)
         answers = {"current_device": 0, "synchronize": None, "is_current_stream_capturing": False}
         for name, answer in (answers | {"get_device_properties": gpu}).items():

@@ -67,7 +67,7 @@ def test_other_templates_are_timed_by_the_actor_too(timing_log, function, shapes
     assert aten == "aten"
     assert templates
     assert all(name.startswith(template) for name in templates)
-    assert (raycompile.stats().benchmarked_local, raycompile.stats().fallback_reasons) == (0, {})
+    assert raycompile.stats().benchmarked_local == 0
     assert_all_built_by_actors(len(templates))
 
 

@@ -16,7 +16,7 @@ RUN = (RAYCOMPILE, "run", sys.executable)
 
 def assert_built_on_the_cluster(summary, processes=1):
     found = re.search(
-        r"(\d+) process(?:es)? compiled\n  kernels: (\d+) built by actors, 0 built here", summary
+        r"(\d+) process(?:es)? compiled\n.*\n  kernels: (\d+) built by actors, 0 built here", summary
     )
     assert found, summary[-3000:]
     assert int(found[1]) == processes

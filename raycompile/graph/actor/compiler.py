@@ -16,7 +16,7 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch._inductor import compile_fx, config
 from torch._inductor.codecache import FxGraphCache
 from torch._prims import rng_prims
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from raycompile.compilation.compilation import Compilation
@@ -164,6 +164,8 @@ class GraphCompiler:
         start_ns = time.time_ns()
         with graph.compiling(context), config.patch(_NO_CACHE):
             code = graph.generate(CudaGraphs.new())
+            if any(isinstance(it, FakeTensor) for it in (code.constants or {}).values()):
+                raise CompileHereError("graph_needs_gpu", "its code keeps a constant on the GPU")
             code._time_taken_ns = time.time_ns() - start_ns
             FxGraphCache._save_graph("none", code, graph.inputs, local=True, remote_cache=None)
         if not self._saved:

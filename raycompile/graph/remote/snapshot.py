@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.sym_node import SymNode
@@ -119,12 +120,20 @@ class Reader(pickle.Unpickler):
                 self._storages[form.storage] = whole.untyped_storage()
             meta = torch.empty(0, dtype=form.dtype, device="meta")
             meta.set_(self._storages[form.storage], form.offset, form.shape, form.strides)
+            torch._C._set_conj(meta, form.is_conj)
+            torch._C._set_neg(meta, form.is_neg)
             fake = FakeTensor(self.fake_mode, meta.requires_grad_(form.requires_grad), form.device)
         if not form.is_leaf:
             with torch.inference_mode(False), torch.enable_grad():
                 fake = torch._C._functions.DelayedError("this tensor has no history here", 1)(fake)
         if form.is_parameter:
             fake._is_param = True
+        return fake
+
+    def constant(self, values: torch.Tensor, device: torch.device) -> FakeTensor:
+        """Stands in for a small tensor on the GPU, whose values Inductor writes into its code."""
+        fake = FakeTensor(self.fake_mode, values.to("meta"), device)
+        vars(fake).update(item=values.item, tolist=values.tolist)
         return fake
 
 
@@ -140,11 +149,13 @@ class _TensorForm(NamedTuple):
     is_leaf: bool
     is_parameter: bool
     is_inference: bool
+    is_conj: bool = False
+    is_neg: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "_TensorForm":
         is_plain = type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
-        if not is_plain or tensor.is_conj() or tensor.is_neg():
+        if not is_plain:
             raise pickle.PicklingError(f"it holds a {type(tensor).__name__} that is real or unusual")
         storage = tensor.untyped_storage()
         return cls(
@@ -156,7 +167,12 @@ class _TensorForm(NamedTuple):
                 tensor.stride(),
             ),
             *(tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_leaf),
-            *(isinstance(tensor, torch.nn.Parameter), tensor.is_inference()),
+            *(
+                isinstance(tensor, torch.nn.Parameter),
+                tensor.is_inference(),
+                tensor.is_conj(),
+                tensor.is_neg(),
+            ),
         )
 
 
@@ -183,9 +199,11 @@ class _Pickler(pickle.Pickler):
         return renumbered or (value if type(value) is torch.device else None)  # A reader may renumber it.
 
     def reducer_override(self, value: Any) -> Any:
-        is_constant = self._takes_constants and type(value) is torch.Tensor and value.is_cpu
-        if is_constant and value.untyped_storage().nbytes() <= _MOST_CONSTANT_BYTES:
-            return NotImplemented
+        if self._takes_constants and type(value) is torch.Tensor:
+            if value.is_cpu and value.untyped_storage().nbytes() <= _MOST_CONSTANT_BYTES:
+                return NotImplemented
+            if value.is_cuda and (value.dim() == 0 or GraphLowering.can_inline_constant(value)):
+                return Reader.constant, (_TheReader, value.cpu(), value.device)
         if isinstance(value, torch.Tensor):
             return Reader.fake, (_TheReader, _TensorForm.of(value))
         if mesh_in(value) is not None and self._takes_constants:

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import raycompile
 from raycompile.graph import placement
+from raycompile.graph.remote import snapshot
 from tests.support import fake_gpu, users_operators
 from tests.support.checks import assert_same_code
 from tests.support.pieces import Stack, residual
@@ -64,6 +65,50 @@ def test_the_result_of_an_eager_collective_is_awaited():
     x = torch.randn(4, 4)
     found = torch.compile(lambda x: x.sin(), backend="raycompile")(collectives.AsyncCollectiveTensor(x))
     assert_close(found + 0, x.sin())
+    assert raycompile.stats().graphs_remote == (not placement._UNWRAPS_COLLECTIVES)
+
+
+@pytest.mark.filterwarnings("ignore:.*complex operators")
+def test_rotating_by_complex_numbers_has_conjugates_in_its_backward(same_code):
+    def train(backend):
+        torch.manual_seed(0)
+        x, turns = torch.randn(4, 6, 2, requires_grad=True), torch.randn(6, dtype=torch.cfloat)
+        rotate = torch.compile(
+            lambda x: torch.view_as_real(torch.view_as_complex(x * 2) * turns), backend=backend
+        )
+        return torch.autograd.grad(rotate(x), x, torch.randn(4, 6, 2))
+
+    assert_close(*same_code(train))
+    assert (raycompile.stats().graphs_ahead, raycompile.stats().fallback_reasons) == (1, {})
+
+
+@pytest.mark.parametrize("keeps_constants", [False, True])
+def test_a_small_constant_on_the_gpu_is_written_into_the_code(
+    fake_h100, code_of, monkeypatch, keeps_constants
+):
+    """No tensor can be made on the simulated GPU, so tracing's constant is one that says that it is there."""
+
+    class Constant:
+        def __reduce__(self):
+            return snapshot.Reader.constant, (snapshot._TheReader, values, torch.device("cuda:0"))
+
+    def with_constant(module):
+        nodes, attributes, *rest = parts_of(module)
+        if isinstance(nodes[-2][1], torch._ops.OpOverload):
+            nodes[1], attributes["scales"] = ("get_attr", "scales", (), {}, *nodes[1][4:]), Constant()
+        return nodes, attributes, *rest
+
+    values, parts_of = torch.tensor([1.25, 2.5, 7.75]), snapshot._parts_of
+    monkeypatch.setattr(snapshot, "_parts_of", with_constant)
+    monkeypatch.setattr(snapshot, "is_users_code", lambda _: False)
+    monkeypatch.setattr(placement, "is_traced_here", lambda _: True)
+    options = {"always_keep_tensor_constants": keeps_constants}
+    (code,) = code_of(
+        lambda: fake_gpu.compile_only(lambda x: x * x.sin(), (3,), options=options),
+        on_actors=not keeps_constants,
+    )
+    assert [str(it) in code for it in values.tolist()] == [not keeps_constants] * 3
+    assert raycompile.stats().graphs_remote == (not keeps_constants)
 
 
 def test_a_write_to_views_of_one_tensor_keeps_its_guard_on_their_overlap():
