@@ -26,3 +26,5 @@ print(f"Built by Ray actors: {stats.compiled_remote}")
 print(f"Built on this machine instead: {stats.compiled_local}", stats.fallback_reasons or "")
 for kernel, seconds in stats.slowest[:3]:
     print(f"  {seconds:5.1f} s  {kernel}")
+if "no_spare_core" in stats.fallback_reasons:
+    print("Ray does not pay on fewer than four cores. RAYCOMPILE_ADDRESS=local starts it anyway.")
