@@ -4,6 +4,7 @@ import runpy
 from types import SimpleNamespace
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 if __name__ == "__main__":
     torch._utils._get_available_device_type = lambda: "cpu"
@@ -15,4 +16,5 @@ if __name__ == "__main__":
         reset_peak_memory_stats=lambda: None,
         empty_cache=lambda: None,
     )
+    FSDPModule.set_gradient_divide_factor = lambda *_: None  # Gloo cannot scale as it sums.
     runpy.run_module("torchtitan.train", run_name="__main__")
