@@ -140,7 +140,7 @@ def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object
     decorator on a function that this process never calls.
     """
     frame: dict[str, Any] = dict(zip(_FRAME, args, strict=False)) | kwargs
-    wrapper = getattr(frame["compiler_fn"], "_torchdynamo_orig_backend", frame["compiler_fn"])
+    wrapper = _wrapper_behind(frame["compiler_fn"])
     is_named = isinstance(getattr(wrapper, "compiler_fn", None), Backend)
     if not is_named and not (
         context.is_enabled() and isinstance(wrapper, torch._TorchCompileInductorWrapper)
@@ -168,6 +168,12 @@ def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object
     if warmup is not None and warmup.mark is not None:
         warmup.mark.set()
     return compiled
+
+
+def _wrapper_behind(compiler: Any) -> Any:
+    """Within a DDP model, Dynamo is given a method of its own splitter, which holds the backend."""
+    compiler = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", compiler)
+    return getattr(compiler, "_torchdynamo_orig_backend", compiler)
 
 
 def _with_stored_sizes(settings: Settings) -> contextlib.AbstractContextManager[None]:
