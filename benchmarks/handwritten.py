@@ -36,13 +36,14 @@ def _build_configs_in_threads():
     Autotuner.prune_configs = prune_and_build
 
 
-def _run_side(name, side, folder):
+def _run_side():
     import torch
 
     import raycompile
     from benchmarks.first_step import relative_error
     from benchmarks.handwritten_workloads import WORKLOADS
 
+    name, side, folder = json.loads(os.environ["SIDE"])
     if side == "thread pool":
         _build_configs_in_threads()
     torch.manual_seed(0)
@@ -64,9 +65,12 @@ def _run_side(name, side, folder):
 
 
 def _measure(name, side, folder):
-    script = f"from benchmarks.handwritten import _run_side; _run_side{(name, side, folder)!r}"
+    """The command is the same each time, since the store knows a program by that."""
+    script = "from benchmarks.handwritten import _run_side; _run_side()"
     command = [*(RUN if side in ("run", "new node") else ()), sys.executable, "-c", script]
     env = os.environ | cold_environment(folder) | {"RAYCOMPILE_STORE": f"{folder}/store"}
+    env["SIDE"] = json.dumps([name, side, folder])
+    env.pop("TRITON_PTXAS_PATH", None)  # Only Inductor needs it.
     output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1])
 

@@ -10,6 +10,7 @@ from raycompile.background.switch import Switch
 from raycompile.compilation.compilation import SERIAL
 from raycompile.graph.call_context import CallContext, without_function_modes
 from raycompile.graph.request import Request
+from raycompile.link import ddp_parts
 from raycompile.link.way import GraphCompile, Route
 from raycompile.report import graph_rows, reasons
 from raycompile.report.counters import FALLBACK, counters
@@ -24,6 +25,9 @@ def compile_or_defer(call: CallContext, request: Request, route: Route) -> Compi
     if obstacles.may_be_replayed(request.graph):
         checkpoints.replayed_frames.add(CompileContext.current_compile_id().frame_id)
     compile_ = GraphCompile(call, request, route, awaits_backward=True)
+    if ddp_parts.is_being_compiled():
+        message = "`background` is on, but the program waits for any graph that Dynamo splits for DDP."
+        counters.warn_once("background under DDP", message)
     if compile_.is_split_by_dynamo:
         return compile_.finish()
     may_defer, compiled = compile_.is_all_with_actors or compile_.is_traced_here, None

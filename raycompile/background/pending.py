@@ -30,6 +30,13 @@ def _current() -> list[Swap]:
     return list(_swaps)
 
 
+def advance(called: Swap) -> None:
+    """The others get a turn too. One that is seldom called may hold an actor that waits for a timing."""
+    for swap in _current():
+        if swap is called or swap.has_news:
+            swap.advance()
+
+
 def has_room() -> bool:
     """A graph that is never called again stays pending until this finds no room."""
     if len(swaps := _current()) >= MOST_PENDING:

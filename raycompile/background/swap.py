@@ -45,6 +45,10 @@ class Swap:
         """Whether the code is loaded, and right for these sizes."""
         return self.compiled is not None and self._guards.fit(inputs)
 
+    @property
+    def has_news(self) -> bool:
+        return self._compile.dispatch.has_news
+
     def advance(self) -> None:
         """Do what can be done without waiting, for the cluster or for another thread's compile."""
         self._threads.add(threading.get_ident())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch._guards import CompileContext
 
-from raycompile.background import checkpoints
+from raycompile.background import checkpoints, pending
 from raycompile.background.swap import Swap
 from raycompile.report.counters import counters
 from raycompile.torch_api.types import Compiled
@@ -48,7 +48,7 @@ class Switch:
                 counters.add_reason("background_may_be_recomputed")
                 swap.finish()
             else:
-                swap.advance()
+                pending.advance(swap)
         fits = swap.fits(inputs)
         choices.setdefault(self._frame, fits)
         return fits

@@ -18,6 +18,7 @@ from triton.runtime import Heuristics, JITFunction
 
 from raycompile.client.calls import NoAnswerError
 from raycompile.client.ticket import Build
+from raycompile.compilation import marks
 from raycompile.errors import CompileTimeoutError, WorkerCrashError
 from raycompile.handwritten import building, timing
 from raycompile.handwritten.building import Cluster
@@ -103,6 +104,10 @@ class _Tuning:
         self._is_trusted = True
 
     def decide(self) -> list[Any]:
+        with marks.noting_first_compile(self._cluster.settings, self._cluster.store):
+            return self._decide()
+
+    def _decide(self) -> list[Any]:
         for position in range(len(self._configs)):
             if (call := self._capture(position)) and (job := building.job_for(call)):
                 self._jobs[position] = call, job
@@ -130,7 +135,8 @@ class _Tuning:
                 loaded = self._tuner.fn.run(*self._args, **arguments | {"warmup": True})
             call = calls[0] if calls else building.calls_so_far[loaded.hash]
             return call if call.target.backend in triton_calls.BACKENDS else None
-        except Exception:  # Triton repeats this step, and raises the error itself.
+        except Exception as error:  # Triton repeats this step, and raises the error itself.
+            building.forget_failed_hashes(error)
             log.debug("cannot make a job of %s in %s", self._name, config, exc_info=True)
             return None
 
@@ -179,7 +185,8 @@ class _Tuning:
             self._client.call(Publish(key, None))
             raise
         own = Result(times, self._is_trusted and not gpu_load.LoadWatch().is_shared())
-        return sharing.publish(self._client, self._cluster.store, key, own, machine.has_other_ranks()).value  # type: ignore[no-any-return]
+        waits = bool(builds) and machine.has_other_ranks()  # Timings alone are not worth a cluster's start.
+        return sharing.publish(self._client, self._cluster.store, key, own, waits).value  # type: ignore[no-any-return]
 
     def _claim(self, key: str, builds: dict[int, Build]) -> Result | None:
         """A cluster that is starting has until there is something to time."""

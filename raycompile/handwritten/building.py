@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock
 from triton import knobs
+from triton.runtime.jit import JITCallable
 
 from raycompile.client.ticket import Build, BuildInProcessError, RejectedKernelError
 from raycompile.compilation import marks
@@ -69,12 +71,24 @@ def job_for(call: CompileCall) -> Job | None:
     try:
         program = describe((type(source), arguments, call.target, options))
     except Exception as error:  # A kernel's globals can be anything.
+        forget_failed_hashes(error)
         log.debug("cannot send %s: %r", source.name, error)
         return None
     # Triton's hash of the tools and the options, with the digest in place of its own for the kernel.
     content = triton_hash(SimpleNamespace(hash=lambda: program.digest), call.target, call.options)
     tools = triton_calls.toolchain()
     return Job(tools.key(content), source.name, tools, HandwrittenBuild(program, call.hash))
+
+
+def forget_failed_hashes(error: Exception) -> None:
+    """Call this for any error that is not passed on.
+
+    If Triton fails to hash a function, it keeps a placeholder, and from then on takes that for the hash. Its
+    cache would then serve that function's old binary after an edit.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "cache_key" and isinstance(it := frame.f_locals.get("self"), JITCallable):
+            it.hash = None
 
 
 @contextlib.contextmanager

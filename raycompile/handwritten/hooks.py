@@ -41,7 +41,7 @@ def _install() -> bool:
 def _if_enabled(module: str, name: str) -> Callable[..., Any]:
     """The work is imported at the first miss, since most programs that import Triton launch nothing."""
 
-    def wrapper(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    def wrapper(original: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         if not _is_enabled or not (settings := resolve()).handwritten_kernels:
             return original(*args, **kwargs)
         work = getattr(importlib.import_module(f"{__package__}.{module}"), name)

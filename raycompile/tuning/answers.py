@@ -68,7 +68,12 @@ class Timing(abc.ABC):
             build.promote()
         if is_awaited and all(build.done() for build in self._builds):
             uses = untrusted_timings.uses()
-            with context.entered(self._compilation), building_candidates(), preserve_rng_state():
+            with (
+                context.entered(self._compilation),
+                building_candidates(),
+                preserve_rng_state(),
+                torch._C._DisableAutocast(),
+            ):
                 value, is_trusted = self._decide_here()
             self._settle(Result(value, is_trusted and uses == untrusted_timings.uses()))
         return self._result
@@ -115,6 +120,7 @@ class _ChoiceTiming(Timing):
     def __init__(self, compilation: Compilation, question: Choice, localize: Localize) -> None:
         super().__init__(compilation)
         self._question, self._localize = question, localize
+        self._subgraphs: dict[str, Callable[..., object]] = {}
         self._candidates = [self._start(option) for option in question.options]
         self._builds = [
             KernelFuture(compilation, None, [it.build] if it.build else []) for it in self._candidates
@@ -145,6 +151,10 @@ class _ChoiceTiming(Timing):
         activity.note_winner(f"{self._question.operator}({shapes})", best.name, result.value)
 
     def _decide_here(self) -> Result:
+        """Subgraphs load first. That waits for their kernels' searches, which a timing here holds up."""
+        for option in self._question.options:
+            if isinstance(option.request, SubgraphRequest):
+                self._subgraphs[option.name] = PyCodeCache.load(self._localize(option.source)).call
         key = tuning_keys.key(candidates.key(self._environment, self._candidates), "in the asker")
         return decide_here(self._compilation, key, self._gpu.index, self._time_all)
 
@@ -170,7 +180,7 @@ class _ChoiceTiming(Timing):
             for meta in request.input_tensor_meta
         ]
         if isinstance(request, SubgraphRequest):
-            call = PyCodeCache.load(self._localize(option.source)).call
+            call = self._subgraphs[option.name]
             return float(benchmarker.benchmark(lambda: call([*request.sizes, *inputs]), device=self._gpu))
         try:
             return float(request.benchmark(*inputs, out=request.output_tensor_meta.to_tensor()))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._dynamo.utils import preserve_rng_state
@@ -26,6 +27,9 @@ class Matmul(NamedTuple):
     is_padded_for_free: dict[str, bool]
     """For each factor: whether the kernel that makes it could write it padded."""
 
+    symbolic_sizes: list[int]
+    """The examples of those that vary. Inductor pads none of them."""
+
 
 def describe(match: Any, mat1: torch.Tensor, mat2: torch.Tensor, operator: Any, bias: Any = None) -> str:
     """It takes the arguments of Inductor's ``should_pad_bench_key``."""
@@ -35,7 +39,8 @@ def describe(match: Any, mat1: torch.Tensor, mat2: torch.Tensor, operator: Any, 
         if it is not None
     ]
     is_free = {name: pad_mm.should_exclude_padding_time(match, name) for name in _FACTORS}
-    return json.dumps(Matmul(operator.__name__, tensors, is_free))
+    symbolic = example_sizes(it for it in (*mat1.shape, *mat2.shape) if isinstance(it, torch.SymInt))
+    return json.dumps(Matmul(operator.__name__, tensors, is_free, symbolic))
 
 
 def measure(described: str) -> bool:
@@ -46,7 +51,12 @@ def measure(described: str) -> bool:
             torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cuda")
             for shape, strides, dtype in matmul.tensors
         )
-    with preserve_rng_state():
+    length_for = pad_mm.get_padded_length
+
+    def padded_length(size: int, alignment: int) -> int:
+        return 0 if size in matmul.symbolic_sizes else int(length_for(size, alignment))
+
+    with preserve_rng_state(), mock.patch.object(pad_mm, "get_padded_length", padded_length):
         return bool(pad_mm._should_pad(matmul, mat1, mat2, getattr(torch.ops.aten, matmul.operator), *bias))
 
 

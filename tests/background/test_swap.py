@@ -12,6 +12,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import raycompile
+from raycompile.background import pending
+from raycompile.background.swap import Swap
 from raycompile.graph.piece import Piece
 from tests.support import kernels
 from tests.support.checks import assert_all_built_by_actors
@@ -248,3 +250,14 @@ def test_background_and_foreground_runs_find_each_others_graphs(new_machine):
             ours(function, options={"raycompile.background": background})(x)
             raycompile.wait()
         assert (raycompile.stats().graph_cache_hits, eager_calls()) == (2, 0)
+
+
+@pytest.mark.slow
+def test_a_graph_that_is_not_called_again_gets_its_turns_from_another(monkeypatch):
+    x, advance = torch.randn(8), Swap.advance
+    ours(lambda x: x.cos() + 1)(x)
+    (seldom,) = pending._current()
+    monkeypatch.setattr(Swap, "advance", lambda swap: advance(swap) if swap is seldom else None)
+    often = ours(lambda x: x.sin() + 2)
+    eventually(lambda: often(x) is not None and not seldom.is_pending, 200)
+    assert seldom.compiled is not None

@@ -66,6 +66,15 @@ def with_descriptor(tiles, BLOCK: tl.constexpr):
 def faulty(x, BLOCK: tl.constexpr):
     tl.store(x, tl.arange(0, BLOCK + 1))
 
+def not_a_kernel(x):
+    return x
+
+@triton.autotune(configs(16, 32), [])
+@triton.jit
+def unhashable(original, BLOCK: tl.constexpr):
+    if BLOCK == 0:
+        not_a_kernel(original)
+
 @triton.jit(repr=lambda _: "named_by_the_user")
 def unsendable(x):
     tl.store(x, 1.0)
@@ -186,6 +195,8 @@ def test_descriptors_and_configs_that_do_not_build_or_fit(new_node, gpu):
 def test_a_kernels_error_is_tritons_own(new_node):
     with pytest.raises(triton.CompilationError, match="power of 2"):
         new_node().faulty[(1,)](torch.ones(99))
+    with pytest.raises(RuntimeError, match="Unsupported function referenced"):
+        new_node().unhashable[(1,)](original=torch.ones(99))
 
 
 def test_one_config_is_built_here_and_stored(new_node, built_here):

@@ -39,7 +39,7 @@ def main(folder, family, *extras):
     model, inputs = make().bfloat16(), make_inputs()
     if "flex" in extras:
         model.set_attn_implementation("flex_attention")
-        inputs["use_cache"] = False
+        model.config.use_cache = False
     if "checkpointed" in extras:
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # That hook breaks the graph.

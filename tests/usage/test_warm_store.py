@@ -82,6 +82,7 @@ def test_an_operator_warms_a_store_exports_one_job_and_serves_without_a_cluster(
         ({"TORCHINDUCTOR_COMPILE_THREADS": "1"}, "one compile thread"),
         ({"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}, "has used no entry"),
         ({"RAYCOMPILE_STORE_MAX_GB": "0.00001"}, "It lacks"),
+        ({"RAYCOMPILE_ADDRESS": "auto"}, "It could not be checked"),
         ({"RAYCOMPILE_STORE_MODE": "readonly"}, "store_mode is readonly"),
     ],
 )

@@ -196,9 +196,7 @@ class Sidecar:
             case Fetch(spec, name):
                 self._readers.submit(self._fetch, call.number, spec, name)
             case CountMissing(spec, names):
-                self._readers.submit(
-                    lambda: self._notify([Reply(call.number, self._store.get(spec, names).count(None))])
-                )
+                self._readers.submit(self._count_missing, call.number, spec, names)
             case Prefetch(spec, names):
                 reading = self._readers.submit(self._prefetch, spec, names)
                 reading.add_done_callback(lambda _: self._notify([Reply(call.number)]))
@@ -214,6 +212,14 @@ class Sidecar:
         (value,) = self._store.get(spec, [name])
         is_known = value is not None or self._store.is_readable(spec)
         self._notify([Reply(number, value, error="" if is_known else "the store cannot be read")])
+
+    def _count_missing(self, number: int, spec: StoreSpec, names: tuple[Name, ...]) -> None:
+        try:
+            self._store.wants_the_head.set()
+            reply = Reply(number, self._store.count_missing(spec, names, self._is_private.result()))
+        except Exception as error:  # A store can fail in any way.
+            reply = Reply(number, error=str(error) or repr(error))
+        self._notify([reply])
 
     def _prefetch(self, spec: StoreSpec, names: tuple[Name, ...]) -> None:
         if not self._store.prefetch(spec, names):

@@ -61,6 +61,13 @@ class StoreAccess:
                 self._back_off(spec, "get", error)
         return [found[name] for name in names]
 
+    def count_missing(self, spec: StoreSpec, names: Sequence[Name], is_private: bool) -> int:
+        """In the store that other machines read, whatever this machine's folder has."""
+        if (head := self._head_for(spec)) is None and not (is_private or spec.is_url):
+            raise ConnectionError("the store is on the head node, which cannot be reached")
+        found = self._here.get(spec, list(names)) if head is None else _ask(head.get, spec, list(names))
+        return found.count(None)
+
     def is_readable(self, spec: StoreSpec) -> bool:
         return not self._is_backing_off(spec, "get")
 

@@ -27,7 +27,7 @@ from raycompile.graph import placement
 from raycompile.graph.placement import CompileHereError
 from raycompile.graph.remote import results
 from raycompile.graph.remote.gpu_index import Renumbering
-from raycompile.graph.remote.results import Asked, CodeResult, Delivery, Kernel, Part, TraceResult
+from raycompile.graph.remote.results import Asked, Awaited, CodeResult, Delivery, Kernel, Part, TraceResult
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import Finished, JobNotice, Priority, Progress, Requeued, Started
@@ -73,6 +73,11 @@ class SentJob:
     def follow(self, starts_kernels: bool) -> None:
         """Do this process's part for what the actor has reported. Raises CompileHereError if it is undone."""
         try:
+            if self._has_waited_in_vain():
+                self.cancel()
+                self._reported.clear()
+                self.build, self.is_started = self._send(self.job), False
+                counters.add("retries")
             if self.result is None and self.build.done():
                 self._take_result()
             while self._reported and self.result is None:
@@ -116,6 +121,13 @@ class SentJob:
         elif isinstance(notice, Started | Requeued):
             self.is_started = isinstance(notice, Started)
         self._wake()
+
+    def _has_waited_in_vain(self) -> bool:
+        """Whether it timed out on an unread question. In the background, only calls of the model read."""
+        if not (self._reported and self.build.done()) or self.build.cancelled():
+            return False
+        is_late = isinstance(self.build.exception(), CompileTimeoutError)
+        return is_late and isinstance(pickle.loads(self._reported[-1]), Awaited)
 
     def _take_part(self, part: Part) -> None:
         if isinstance(part, Kernel):

@@ -73,6 +73,26 @@ def test_an_actor_that_is_killed_as_it_waits_is_replaced_and_nothing_is_timed_tw
 
 
 @pytest.mark.slow
+def test_a_job_whose_question_went_unread_is_sent_again(timing_log, code_of, monkeypatch, warnings_given):
+    follow, ignored = SentJob.follow, []
+
+    def look_away_at_first(job, starts_kernels):
+        if job.job.build.stage == "forward" and not ignored:
+            ignored.append(job.build.exception())
+        follow(job, starts_kernels)
+
+    raycompile.configure(compile_timeout_s=25)
+    monkeypatch.setattr(SentJob, "follow", look_away_at_first)
+    code_of(tune)
+    assert isinstance(ignored[0], raycompile.CompileTimeoutError)
+    assert (raycompile.stats().graphs_remote, raycompile.stats().fallback_reasons, warnings_given()) == (
+        1,
+        {},
+        [],
+    )
+
+
+@pytest.mark.slow
 def test_code_that_rests_on_an_untrusted_timing_is_not_stored(timing_log, code_of, new_machine):
     timing_log.set_fault("import raycompile.tuning.gpu_load as it; it.is_shared = lambda: True")
     code_of(tune)
@@ -102,12 +122,13 @@ def test_the_cases_that_need_cudas_answers():
 
 
 @pytest.mark.slow
-def test_a_matmul_that_is_split_along_k_is_timed_here(timed_here, code_of, monkeypatch):
+def test_a_matmul_that_is_split_along_k_is_timed_here(timed_here, timing_log, code_of, monkeypatch):
     monkeypatch.setattr(
         answers.benchmarker, "benchmark", lambda *args, **kwargs: 0.5 if "device" in kwargs else 9
     )
+    options = TUNING | fake_gpu.DESCEND  # Its kernels are being searched as the timing begins.
     code_of(
-        lambda: fake_gpu.compile_only(torch.mm, (16, 8192), (8192, 16), dtype=torch.float16, options=TUNING)
+        lambda: fake_gpu.compile_only(torch.mm, (16, 8192), (8192, 16), dtype=torch.float16, options=options)
     )
     assert any(isinstance(it.request, answers.SubgraphRequest) for it, _ in timed_here)
     assert (raycompile.stats().graphs_remote, raycompile.stats().fallback_reasons) == (
