@@ -254,6 +254,10 @@ def test_a_gpus_code_is_made_without_a_gpu_and_once_for_all_ranks(cluster, famil
     env = os.environ | {"RAYCOMPILE_ADDRESS": cluster.address}
     found = json.loads(subprocess.run(script, env=env, check=True, stdout=subprocess.PIPE).stdout)
     assert found["raycompile"] == found["inductor"] != found["first rank"]
+    assert [found["stats"][it] for it in ("graphs_ahead", "fallback_reasons")] == [2, {}]
+    if "flex" in family:  # Making its mask takes further graphs.
+        assert any("flex_attention_backward" in module for module in found["raycompile"])
+        return
     assert ["@triton.jit" in module for module in found["raycompile"]] == [True, True]
-    assert [found["stats"][it] for it in ("graphs_remote", "graphs_ahead", "fallback_reasons")] == [1, 2, {}]
+    assert found["stats"]["graphs_remote"] == 1
     assert found["generators"] == ([0, 3] if "checkpointed" in family else [None, None])
