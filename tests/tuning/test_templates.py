@@ -297,7 +297,7 @@ def test_a_rank_that_is_parked_in_a_collective_is_not_waited_for(cluster, timing
     script = f"""
 import os, sys, pytest, torch, raycompile
 from torch import distributed
-from raycompile.tuning import templates
+from raycompile.tuning import candidates
 from tests.support import fake_gpu
 rank = int(sys.argv[1])
 os.environ["TORCHINDUCTOR_CACHE_DIR"] += str(rank)
@@ -305,9 +305,9 @@ distributed.init_process_group("gloo", init_method="file://{tmp_path}/ranks", ra
 fake_gpu.install(pytest.MonkeyPatch())
 raycompile.configure(address={cluster.address!r}, fallback=False)
 if rank == 0:
-    time_all = templates._time_all
+    time_all = candidates._time_all
     barrier = distributed.barrier
-    templates._time_all = lambda *args: (barrier(), barrier(), time_all(*args))[2]
+    candidates._time_all = lambda *args: (barrier(), barrier(), time_all(*args))[2]
     fake_gpu.tune_only({{}})
 else:
     distributed.barrier()

@@ -164,7 +164,7 @@ def test_it_starts_although_a_part_of_it_gets_no_time_for_longer_than_ray_would_
     time.sleep(40)
     send(found, signal.SIGCONT)
     assert answer(build) == 1
-    assert found[0].pid in [it.pid for it in keeper_of(tiny_jobs.running(1)).children()]
+    assert (found[0].is_running(), raycompile.stats().compiled_remote) == (True, 1)
 
 
 def test_a_host_with_no_core_to_spare_starts_none_and_still_uses_the_store(tiny_jobs, plain_env):
