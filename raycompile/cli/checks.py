@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from unittest import mock
 
@@ -43,9 +43,7 @@ def examine(address: str | None) -> Iterator[Finding]:
     for name, hint in all_settings.misspelt_variables():
         yield Finding("settings", False, f"{name} is not a setting. {hint}", "Rename it, or unset it.")
 
-    with contextlib.closing(
-        CommandConnection(replace(settings.cluster, insists=True), may_start=True)
-    ) as cluster:
+    with contextlib.closing(CommandConnection(settings.cluster, may_start=True)) as cluster:
         try:
             found = cluster.ask(DescribeCluster())
             nodes = len(found["nodes"])

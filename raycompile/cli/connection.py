@@ -2,6 +2,7 @@
 
 import queue
 import time
+from dataclasses import replace
 from typing import TypeVar, cast
 
 from raycompile.client.sidecar_process import SidecarProcess
@@ -18,14 +19,16 @@ class CommandConnection:
     """Asks the cluster one question at a time, and waits for each answer."""
 
     def __init__(self, cluster: ClusterSpec, may_start: bool) -> None:
-        """``may_start`` allows a private instance to be started for it."""
+        """``may_start`` allows a private instance to be started for it, however few cores there are."""
         self._notices: queue.SimpleQueue[list[Notice]] = queue.SimpleQueue()
         self._number = 0
         self._lost: Lost | None = None
         self._sidecar: SidecarProcess | None = None
         try:
             self._sidecar = SidecarProcess(
-                cluster, lambda _sidecar, notices: self._notices.put(notices), may_start
+                replace(cluster, insists=True),
+                lambda _sidecar, notices: self._notices.put(notices),
+                may_start,
             )
         except OSError as error:
             self._lost = Lost(f"the sidecar process did not start: {error}")

@@ -16,6 +16,7 @@ from raycompile.settings import Settings
 
 _SHORTEST_WAIT_S = 10.0
 _LONGEST_WAIT_S = 3600.0
+_WITHOUT_THE_HEAD_S = 0.3  # This machine's folder answers sooner. A miss may wait for a starting cluster.
 
 _Answer = TypeVar("_Answer")
 
@@ -58,14 +59,18 @@ class StoreClient:
 
     def _ask(self, question: Question[_Answer]) -> _Answer | None:
         wait_s = min(max(_SHORTEST_WAIT_S, self._settings.patience_s), _LONGEST_WAIT_S)
-        if self.is_skipped_for_now and not isinstance(question, Put):
-            wait_s = self._wait_if_skipped_s
+        client = registry.client_for(self._settings.cluster)
+        if not (self.waits_for_start or isinstance(question, Put)):
+            if not client.has_store:
+                wait_s = self._wait_if_skipped_s
+            elif not (client.is_up or (self.spec and self.spec.is_url)):
+                wait_s = _WITHOUT_THE_HEAD_S
         with (
             contextlib.suppress(NoAnswerError, concurrent.futures.TimeoutError),
             activity.waiting("the store"),
         ):
             self.has_failed = True
-            answer = registry.client_for(self._settings.cluster).call(question).result(wait_s)
+            answer = client.call(question).result(wait_s)
             self.has_failed = False
             return answer
         return None

@@ -1,4 +1,7 @@
-"""A call of ``triton.compile``, and the toolchain that it would use. This imports nothing of Inductor."""
+"""A call of ``triton.compile``, and the toolchain that it would use.
+
+This imports nothing of Inductor, and Triton only late: a host that compiles for the CPU may lack it.
+"""
 
 import functools
 import os
@@ -6,10 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from triton import knobs
-from triton.compiler import compiler
-from triton.runtime import cache
 
 from raycompile.jobs import environment
 from raycompile.jobs.archive import Destination
@@ -23,6 +22,8 @@ _FACTS = ("torch", "torch build", "triton", "triton build")
 
 
 def toolchain() -> Toolchain:
+    from triton.compiler import compiler
+
     env = environment.travelling("triton", os.environ)
     env |= {
         name: os.environ[name] for name in compiler.get_cache_invalidating_env_vars() if name in os.environ
@@ -42,6 +43,8 @@ def _toolchain(env: tuple[tuple[str, str], ...]) -> Toolchain:
 
 def is_being_debugged() -> bool:
     """The user has asked Triton for dumps, overrides or hooks, which act in the process that builds."""
+    from triton import knobs
+
     compilation = knobs.compilation
     return bool(
         compilation.always_compile
@@ -68,6 +71,8 @@ class CompileCall:
 
     @functools.cached_property
     def _manager(self) -> Any:
+        from triton.runtime import cache
+
         return cache.get_cache_manager(self.hash)
 
     @property
@@ -83,17 +88,24 @@ class CompileCall:
         return bool(self.cached_files())
 
     def destination(self) -> Destination:
+        from triton import knobs
+        from triton.runtime import cache
+
         folder = os.path.abspath(os.path.join(knobs.cache.dir, cache._base32(self.hash)))
         return Destination(folder, triton_index=f"__grp__{self._group}")
 
     def adopt(self) -> None:
         """Hand installed files to a cache manager of the user's own, which looks elsewhere."""
+        from triton.runtime import cache
+
         files = cache.FileCacheManager(cache._base32(self.hash)).get_group(self._group) or {}
         group = {name: self._manager.put(Path(path).read_bytes(), name) for name, path in files.items()}
         if group:
             self._manager.put_group(self._group, group)
 
     def options_to_send(self) -> dict[str, Any]:
+        from triton.compiler import compiler
+
         parsed = compiler.make_backend(self.target).parse_options(dict(self.options))
         options = {"ptx_options": getattr(parsed, "ptx_options", None), **self.options}
         if options["ptx_options"] is None:

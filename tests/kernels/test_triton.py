@@ -157,7 +157,7 @@ def test_a_small_graph_uses_the_store_only_once_that_is_up(new_cluster, empty_ca
             compile_only(pointwise, (4096,))
         finally:
             send(frozen, signal.SIGCONT)
-    assert (set(waits), raycompile.stats().compiled_local) == ({0}, 2)
+    assert (max(waits) < 1, raycompile.stats().compiled_local) == (True, 2)
 
     def is_found():
         empty_caches(on_the_cluster_too=False)
