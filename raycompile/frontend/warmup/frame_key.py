@@ -16,7 +16,8 @@ _MOST_ITEMS = 32
 
 def _model_in(arguments: Mapping[str, object]) -> torch.nn.Module | None:
     """A model's frame is often that of some wrapper."""
-    owners = (arguments.get(name) for name in ("self", "fn"))
+    owners = [arguments.get(name) for name in ("self", "fn")]
+    owners += positional[:1] if type(positional := arguments.get("args")) is tuple else ()
     return next((it for it in owners if issubclass(type(it), torch.nn.Module)), None)
 
 
