@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch._dynamo.utils import preserve_rng_state
@@ -154,9 +155,14 @@ class _ChoiceTiming(Timing):
         """Subgraphs load first. That waits for their kernels' searches, which a timing here holds up."""
         for option in self._question.options:
             if isinstance(option.request, SubgraphRequest):
-                self._subgraphs[option.name] = PyCodeCache.load(self._localize(option.source)).call
+                self._subgraphs[option.name] = self._load(option.source, option.request).call
         key = tuning_keys.key(candidates.key(self._environment, self._candidates), "in the asker")
         return decide_here(self._compilation, key, self._gpu.index, self._time_all)
+
+    def _load(self, source: str, request: SubgraphRequest) -> Any:
+        kernels = {key: (name, self._localize(it)) for key, (name, it) in request.kernel_sources.items()}
+        how: dict[str, Any] = {"kernel_sources": kernels} if kernels else {}
+        return PyCodeCache.load_by_key_path(*PyCodeCache.write(self._localize(source)), **how)
 
     def _time_all(self) -> list[float]:
         counters.add("benchmarked_local", len(self._candidates))

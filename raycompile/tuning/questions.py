@@ -22,6 +22,8 @@ class SubgraphRequest(NamedTuple):
     output_tensor_meta: Any
     sizes: list[int]
     """Symbolic ones, which its ``call`` takes first."""
+    kernel_sources: dict[str, tuple[str, str]]
+    """From torch 2.16 on, a module is loaded with the name and the source of each of its Triton kernels."""
 
 
 class Choice(NamedTuple):

@@ -7,6 +7,7 @@ import pickle
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -223,6 +224,10 @@ class GraphCompiler:
         return [*hooks, Hook("torch._dynamo.repro.after_aot:save_graph_repro", (), lambda *_, **__: None)]
 
 
+_HAS_ASSERT = "asserts_need_real_inputs"
+"""torch 2.16 marks a kernel so if random inputs could trip its assert, and then does not time its fusions."""
+
+
 class _Module:
     """Stands in for a generated module, which only the asker can load."""
 
@@ -230,13 +235,22 @@ class _Module:
 
     def __init__(self, key: str, path: str) -> None:
         self.key, self.__file__ = key, path
+        self.kernel_sources: dict[str, tuple[str, str]] = {}
+
+    @property
+    def triton_(self) -> SimpleNamespace:
+        """The module's kernel, with the little that the scheduler asks of it."""
+        has_assert = f"{_HAS_ASSERT!r}: True" in Path(self.__file__).read_text(encoding="utf-8")
         # Later versions build some fusions only to see whether they build, and swallow any error.
-        self.triton_ = SimpleNamespace(precompile=functools.partial(target.refuse, "a kernel's binary"))
+        build = functools.partial(target.refuse, "a kernel's binary")
+        return SimpleNamespace(precompile=build, inductor_meta={_HAS_ASSERT: has_assert})
 
 
 _module = functools.cache(_Module)
 
 
-def _load_module(_original: Any, _cls: Any, key: str, path: str, *args: object, **kwargs: object) -> _Module:
+def _load_module(_original: Any, _cls: Any, key: str, path: str, *args: object, **kwargs: Any) -> _Module:
     """Inductor loads the graph's own module, and one for each candidate that is to be timed."""
-    return _module(key, path)
+    module = _module(key, path)
+    module.kernel_sources |= kwargs.get("kernel_sources") or {}
+    return module

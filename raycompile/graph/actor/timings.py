@@ -164,8 +164,9 @@ def _option(choice: ChoiceCaller) -> Option:
     if getattr(choice, "_benchmark_with_cudagraphs", False) or choice.layout.device.type != "cuda":
         target.refuse(f"timings of {choice.name}")
     if isinstance(choice, SubgraphChoiceCaller):
-        metas = map(TensorMeta.from_irnodes, (choice.input_nodes, choice.layout))
-        request = SubgraphRequest(next(metas), next(metas), choice.sym_input_values)
-        return Option(choice.hash_key(), request, _source(choice._compile_for_benchmarking().__file__))
+        inputs, output = map(TensorMeta.from_irnodes, (choice.input_nodes, choice.layout))
+        module = choice._compile_for_benchmarking()
+        request = SubgraphRequest(inputs, output, choice.sym_input_values, module.kernel_sources)
+        return Option(choice.hash_key(), request, _source(module.__file__))
     name, request = candidates.request_of(choice) or target.refuse(f"timings of {choice.name}")
     return Option(name, request, _source(request.module_path) if hasattr(request, "module_path") else "")

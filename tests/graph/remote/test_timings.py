@@ -49,6 +49,20 @@ def test_the_code_and_the_decisions_are_those_of_this_process(timing_log, code_o
 
 
 @pytest.mark.slow
+def test_an_epilogue_with_an_assert_is_fused_as_in_this_process(timing_log, code_of, new_machine):
+    def model(a, b):
+        return (a @ b) + b.gather(0, a.long())
+
+    def tune_with(options):
+        fake_gpu.compile_only(model, (64, 64), (64, 64), dtype=torch.float16, options=TUNING | options)
+
+    ours = code_of(lambda: tune_with({}))
+    assert "device_assert" in ours[0]
+    new_machine()
+    assert_same_code(ours, code_of(lambda: tune_with({"fx_graph_cache": False}), on_actors=False))
+
+
+@pytest.mark.slow
 def test_an_actor_that_is_killed_as_it_waits_is_replaced_and_nothing_is_timed_twice(
     cluster, timing_log, code_of, monkeypatch
 ):
