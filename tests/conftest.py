@@ -52,6 +52,13 @@ def _fresh_counters_and_settings():
     raycompile.disable()
 
 
+@pytest.fixture(autouse=True)
+def _same_random_numbers():
+    """Tests that need no torch do not import it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """One node, shared by the tests that do it no lasting harm."""

@@ -90,16 +90,16 @@ def test_vllms_patches_leave_its_layers_equal_and_shared(new_machine, monkeypatc
 
     def start_server():
         new_machine()
-        compiled, x = {}, torch.randn(16, 8)
+        compiled, x, bias = {}, torch.randn(16, 8), torch.randn(8)
         torch._dynamo.mark_dynamic(x, 0)
         for layer in (
-            lambda x: users_operators.transposed_double(x.sin(), 1),
-            lambda y: users_operators.transposed_double(y.sin(), 1),
+            lambda x, first: users_operators.transposed_double(x.sin() + first, 1),
+            lambda x, second: users_operators.transposed_double(x.sin() + second, 1),
         ):
             backend = functools.partial(_compile_as_vllm, compiled=compiled, aot=aot)
             served = torch.compile(layer, backend=backend, fullgraph=True)
             for batch in (x, torch.randn(5, 8)):
-                assert_close(served(batch), layer(batch))
+                assert_close(served(batch, bias), layer(batch, bias))
         (artifact,) = compiled.values()
         assert artifact.serialize() if aot else artifact.is_saveable()
         return raycompile.stats()
