@@ -254,7 +254,7 @@ print(json.dumps(vars(raycompile.stats()) | {"block": gpu.launches[-1][1]["BLOCK
 
 def test_four_processes_under_the_command_build_each_config_once_without_inductor(cluster, tmp_path):
     (script := tmp_path / "train.py").write_text(textwrap.dedent(PROGRAM + RANK))
-    each = 'for r in 0 1 2 3; do TRITON_CACHE_DIR="$1.$r" "$0" "$1" & done; wait'
+    each = 'for r in 0 1 2 3; do TRITON_CACHE_DIR="$1.$r" "$0" "$1" >"$1.$r.json" & done; wait'
     env = {"RAYCOMPILE_ADDRESS": cluster.address, "RAYCOMPILE_FALLBACK": "0", "PYTHONPATH": os.getcwd()}
     done = subprocess.run(
         [Path(sys.executable).with_name("raycompile"), "run", "sh", "-c", each, sys.executable, script],
@@ -262,7 +262,8 @@ def test_four_processes_under_the_command_build_each_config_once_without_inducto
         capture_output=True,
         text=True,
     )
-    ranks = list(map(json.loads, done.stdout.splitlines()))
+    printed = [it.read_text() for it in tmp_path.glob("train.py.*.json")]
+    ranks = [json.loads(it) for it in printed if it]
     assert [it["block"] for it in ranks] == [128] * 4, done.stderr
     assert [sum(it[name] for it in ranks) for name in ("compiled_remote", "decisions_made")] == [5, 1]
     assert "5 built by actors" in done.stderr
