@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from raycompile.background import pending
-from raycompile.graph.caching import keys, registered
+from raycompile.graph.caching import graph_facts, registered
 from raycompile.torch_api.traits import all_steps
 from raycompile.torch_api.types import Compiled
 
@@ -54,7 +54,7 @@ def _is_random(node: Node) -> bool:
 def _may_run_collectives(graph: GraphModule, inputs: Sequence[object]) -> bool:
     """Compiled code may merge, drop or reorder them. A subclass or an operator may hide some."""
     return any(map(is_traceable_wrapper_subclass, inputs)) or any(
-        keys.is_distributed(step.target) or registered.is_users_operator(step.target)
+        graph_facts.is_distributed(step.target) or registered.is_users_operator(step.target)
         for step in all_steps(graph)
     )
 

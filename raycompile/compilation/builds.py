@@ -50,9 +50,12 @@ class Builds:
         return BuildRequest(job, destination, self._settings, priority, is_candidate, failures_folder, store)
 
     def send(self, request: BuildRequest) -> Build:
-        self._pending.add(new := self.client.submit(request))
-        new.add_done_callback(lambda _: self._on_done(new))
+        self.track(new := self.client.submit(request))
         return new
+
+    def track(self, build: Build) -> None:
+        self._pending.add(build)
+        build.add_done_callback(lambda _: self._on_done(build))
 
     def _on_done(self, build: Build) -> None:
         self._pending.discard(build)

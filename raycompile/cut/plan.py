@@ -52,6 +52,9 @@ class Policy:
     ddp_bucket_bytes: int = 0
     """Under DDP, gradients are to leave in buckets of about this size while the backward pass goes on."""
 
+    is_unfinished: bool = False
+    """Dynamo is still tracing the graph, so its end falls anywhere in a layer."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -75,9 +78,15 @@ class Plan:
         return self._planner.with_cuts({it.start for it in self.segments} - set(cuts), "no_safe_cut")
 
 
-def make(graph: GraphModule, inputs: Sequence[object], settings: Settings, ddp_bucket_bytes: int = 0) -> Plan:
+def make(
+    graph: GraphModule,
+    inputs: Sequence[object],
+    settings: Settings,
+    ddp_bucket_bytes: int = 0,
+    is_unfinished: bool = False,
+) -> Plan:
     """Raises LeaveWholeError, and nothing else. Call it with Inductor's options in force."""
-    policy = Policy(settings.pieces == "on", config.triton.cudagraphs, ddp_bucket_bytes)
+    policy = Policy(settings.pieces == "on", config.triton.cudagraphs, ddp_bucket_bytes, is_unfinished)
     if settings.pieces == "off":
         raise LeaveWholeError("pieces_is_off")
     try:
@@ -144,6 +153,8 @@ class _Planner:
         for layer_cuts in self._layer_cuts():
             cuts.update(layer_cuts if self._policy.cuts_always else self._grouped(layer_cuts))
         segments = self._segments(sorted(cuts))
+        if self._policy.is_unfinished and len(segments) == 1:
+            raise LeaveWholeError("small_graph", "too few layers have been traced")
         keys = list(map(self.keys.of_segment, segments))
         for segment in (it for it, key in zip(segments, keys, strict=True) if keys.count(key) == 1):
             cuts.update(self._cuts_into_parts(segment, is_alone=len(segments) == 1))
@@ -186,7 +197,9 @@ class _Planner:
             ]
             if options:
                 least = min(options)[0]
-                *_, cuts = min(it[1:] for it in options if it[0] <= _ABOUT_EQUAL * least + run.period)
+                cheap = [it[1:] for it in options if it[0] <= _ABOUT_EQUAL * least + run.period]
+                # In a finished model, the earliest place mostly gives the most layers.
+                *_, cuts = cheap[0] if self._policy.is_unfinished else min(cheap)
                 yield cuts
                 stretches += [(start, cuts[0]), (cuts[-1], end)]
             else:

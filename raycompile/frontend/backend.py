@@ -164,7 +164,11 @@ def _compile_frame(original: Callable[..., Any], *args: object, **kwargs: object
         with marks.noting_first_compile(settings, compilation.store):
             warmup = _warm(compilation, stock, frame)
             with context.bound(tracing, warmup), _with_stored_sizes(settings):
-                compiled = original(*args, **kwargs)
+                try:
+                    compiled = original(*args, **kwargs)
+                finally:
+                    if warmup is not None:
+                        warmup.as_the_frame_ends()
     if warmup is not None and warmup.mark is not None:
         warmup.mark.set()
     return compiled
@@ -197,6 +201,8 @@ def _warm(compilation: Compilation, stock: StockWrapper, frame: Mapping[str, Any
     if not features.install().has_core:
         return None
     warmup.with_inductor_imported(gpu is not None)
+    if features.install().has("pieces"):
+        warmup.as_tracing_begins()
     return warmup
 
 

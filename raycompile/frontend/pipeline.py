@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
 from raycompile.frontend import features
-from raycompile.frontend.warmup.moments import Warmup
+from raycompile.frontend.warmup.moments import Warmup, tracing
 from raycompile.report import activity, graph_rows
 from raycompile.report.counters import counters
 from raycompile.settings import Settings, resolve
@@ -65,13 +65,16 @@ def _compile_graph(
             counters.add_whole_graph("not_from_dynamo")
             return as_stock(graph, inputs, lambda: None)
         from raycompile.graph.call_context import CallContext
+        from raycompile.graph.remote.early_jobs import EarlyJobs
         from raycompile.graph.request import Request, graph_name
         from raycompile.link.way import GraphCompile, Route
 
+        warmup = tracing.get()
         route = Route(
             as_stock,
             installation.has("pieces"),
             installation.has("graph_actors"),
+            warmup.first_layers.jobs if warmup and warmup.first_layers else EarlyJobs(),
             *vars(graph).pop(DDP_ROUTE, ()),
         )
         call, request = CallContext(compilation, name), Request(graph_name(), graph, inputs)

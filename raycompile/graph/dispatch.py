@@ -19,6 +19,7 @@ from raycompile.graph import idle_setup, library_warmup, placement
 from raycompile.graph.call_context import CallContext
 from raycompile.graph.compiled import CompiledPiece
 from raycompile.graph.piece import Piece, Stage
+from raycompile.graph.remote.early_jobs import EarlyJobs
 from raycompile.graph.remote.sent_job import SentJob
 from raycompile.graph.request import Request
 from raycompile.report import activity
@@ -29,8 +30,8 @@ _LONGEST_SLEEP_S = 0.5
 
 
 class Dispatch:
-    def __init__(self, call: CallContext, may_send: bool) -> None:
-        self._call, self._may_send = call, may_send
+    def __init__(self, call: CallContext, may_send: bool, early_jobs: EarlyJobs) -> None:
+        self._call, self._may_send, self._early_jobs = call, may_send, early_jobs
         self._pieces: dict[Hashable, Piece] = {}
         self._news = threading.Event()
         self._idle_work: Iterator[Callable[[], None]] = iter(())
@@ -49,7 +50,7 @@ class Dispatch:
         new = sorted(requests.keys() - self._pieces.keys(), key=lambda it: -requests[it].estimated_s)
         for key in new:
             self._pieces[key] = Piece(
-                self._call, requests[key], self._sender if is_sent else None, self._news.set
+                self._call, requests[key], self._sender if is_sent else None, self._news.set, self._early_jobs
             )
         self._idle_work = (call for key in new for call in library_warmup.calls(requests[key].graph))
         return [self._pieces[key] for key in requests]
@@ -67,6 +68,7 @@ class Dispatch:
             self._news.clear()
             for piece in self._pieces.values():
                 piece.follow()
+            self._early_jobs.cancel()  # The pieces have by now taken all that they can use.
             if all(stage.is_done for stage in stages):
                 return True
             if (stage := self._next_stage(stages, waits)) is not None:

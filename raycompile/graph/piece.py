@@ -19,8 +19,10 @@ from raycompile.compilation.compilation import Compilation
 from raycompile.graph import aten, placement
 from raycompile.graph.aten import AtenGraph, Corrections, CudaGraphs
 from raycompile.graph.caching import entries, keys, store_hooks
+from raycompile.graph.caching.fingerprint import NoKeyError
 from raycompile.graph.call_context import CallContext
 from raycompile.graph.placement import CompileHereError
+from raycompile.graph.remote.early_jobs import EarlyJobs
 from raycompile.graph.remote.graph_jobs import GraphJobs
 from raycompile.graph.remote.results import CodeResult, PackedGraph, TraceResult
 from raycompile.graph.remote.sent_job import SentJob
@@ -71,10 +73,15 @@ class Piece:
     """Call its methods in the state that the backend was called in."""
 
     def __init__(
-        self, call: CallContext, request: Request, sender: Compilation | None, wake: Callable[[], None]
+        self,
+        call: CallContext,
+        request: Request,
+        sender: Compilation | None,
+        wake: Callable[[], None],
+        early_jobs: EarlyJobs,
     ) -> None:
         """Jobs and their kernels are builds of ``sender``. Without one, all is done in this process."""
-        self._call, self._sender, self._wake = call, sender, wake
+        self._call, self._sender, self._wake, self._early_jobs = call, sender, wake, early_jobs
         self._context = call.new_tracing_context()
         self._cuda_graphs = CudaGraphs.new()
         self.estimated_s = request.estimated_s
@@ -167,7 +174,7 @@ class Piece:
             why_here = error
         try:
             self._look_up()
-        except keys.NoKeyError as error:
+        except NoKeyError as error:
             log.debug("%s is traced each time: %s", request.name, error)
             if error.reason in ("graph_traces_user_code", "graph_key_unknown"):
                 self._count(error.reason)
@@ -242,7 +249,9 @@ class Piece:
     def _send(self, stage: Stage, job: Job) -> None:
         assert self._sender is not None
         assert self._jobs is not None
-        stage.job = SentJob(self._sender, job, stage.estimated_s, self._jobs.to_own_gpu, self._wake)
+        if (sent := self._early_jobs.take(job)) is not None:
+            sent.hand_over(self._sender, job, stage.estimated_s, self._wake)
+        stage.job = sent or SentJob(self._sender, job, stage.estimated_s, self._jobs.to_own_gpu, self._wake)
 
     def _on_result(self, stage: Stage, result: TraceResult | CodeResult) -> None:
         assert self._jobs is not None

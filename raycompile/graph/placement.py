@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from raycompile.compilation.compilation import Compilation
-from raycompile.graph.caching import keys
+from raycompile.graph.caching import graph_facts, keys
 from raycompile.graph.request import Request, trains
 from raycompile.system import machine
 from raycompile.torch_api.traits import (
@@ -70,7 +70,7 @@ def is_worth_sending(compilation: Compilation, requests: Sequence[Request]) -> b
         return False
     if settings.background:
         return True
-    if _has_actors(compilation) and settings.backward_ahead and any(trains(it.inputs) for it in requests):
+    if has_actors(compilation) and settings.backward_ahead and any(trains(it.inputs) for it in requests):
         return True  # However small it is, its backward graph is then compiled beside its forward.
     if settings.worker_wait_s:
         least_s = 0.0 if len(requests) > 1 else LEAST_S_IF_ASKED_FOR
@@ -79,8 +79,8 @@ def is_worth_sending(compilation: Compilation, requests: Sequence[Request]) -> b
     return sum(it.estimated_s for it in requests) >= least_s
 
 
-def _has_actors(compilation: Compilation) -> bool:
-    """Whether an earlier graph has left graph actors ready, on cores that nothing else needs."""
+def has_actors(compilation: Compilation) -> bool:
+    """Whether graph actors are ready, on cores that nothing else needs."""
     if compilation.settings.worker_wait_s or (status := compilation.builds.client.status) is None:
         return False
     return status.has_spare_cores and any(it.kind == "graph" and n for it, n in status.workers.items())
@@ -166,7 +166,7 @@ def check_form(request: Request) -> None:
 def is_traced_here(request: Request) -> bool:
     """Tracing may run the user's code or read its tables. The graph's key shows more such cases."""
     return any(map(is_traceable_wrapper_subclass, request.inputs)) or any(
-        keys.is_distributed(node.target)
+        graph_facts.is_distributed(node.target)
         or str(node.target).startswith(_TRACED_HERE)
         or (node.target in _MAKE_REAL_TENSORS and getattr(node.meta.get("example_value"), "is_cuda", False))
         or isinstance(node.meta.get("example_value"), torch.SymFloat)  # Dynamo may start over for it.
@@ -178,6 +178,6 @@ def check_for_generating(graph: GraphModule) -> None:
     """Raises CompileHereError. What only describing or pickling the ATen graph shows is not checked here."""
     if any(map(reads_a_mesh, all_nodes(graph))):
         raise CompileHereError("graph_cannot_be_sent", "it reads a device mesh")
-    for target in filter(keys.is_collective, (node.target for node in all_nodes(graph))):
-        if target.namespace == "symm_mem" or keys.passes_may_read_the_rank():
+    for target in filter(graph_facts.is_collective, (node.target for node in all_nodes(graph))):
+        if target.namespace == "symm_mem" or graph_facts.passes_may_read_the_rank():
             raise CompileHereError("graph_cannot_be_sent", f"the code for {target} may depend on the rank")

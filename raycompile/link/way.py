@@ -20,6 +20,7 @@ from raycompile.graph.call_context import CallContext
 from raycompile.graph.dispatch import Dispatch
 from raycompile.graph.piece import Piece, Stage
 from raycompile.graph.placement import CompileHereError
+from raycompile.graph.remote.early_jobs import EarlyJobs
 from raycompile.graph.request import Request
 from raycompile.link import checks, ddp_parts
 from raycompile.link.linker import link
@@ -41,6 +42,7 @@ class Route(NamedTuple):
 
     may_cut: bool
     may_send: bool
+    early_jobs: EarlyJobs
 
     ddp_bucket_bytes: int = 0
 
@@ -55,7 +57,7 @@ class GraphCompile:
         self, call: CallContext, request: Request, route: Route, awaits_backward: bool = False
     ) -> None:
         self._call, self.request, self._route = call, request, route
-        self.dispatch = Dispatch(call, route.may_send)
+        self.dispatch = Dispatch(call, route.may_send, route.early_jobs)
         self._plan: Plan | None = None
         self._why_whole: LeaveWholeError | None = None
         self._why_here: CompileHereError | None = None

@@ -38,7 +38,7 @@ def test_the_smallest_job_that_is_needed_is_taken_back_unless_actors_would_be_so
         )
         stages.append(SimpleNamespace(name=name, job=job, code=None, estimated_s=seconds))
     sender = dispatch.Dispatch(
-        SimpleNamespace(compilation=SimpleNamespace(settings=resolve())), may_send=True
+        SimpleNamespace(compilation=SimpleNamespace(settings=resolve())), may_send=True, early_jobs=None
     )
     sender._pieces = {0: SimpleNamespace(open_stages=stages)}
     sender.hurry([])

@@ -170,6 +170,20 @@ def compile_call(function, backend, *inputs, dynamic=False, **how):
     torch.compile(function, backend=compile_and_discard, dynamic=dynamic)(*inputs)
 
 
+def compile_frame(function):
+    """As `compile_call` does, but Dynamo knows the backend as it traces, so the warm-up takes part."""
+    from raycompile.frontend import pipeline
+
+    def compile_and_discard(graph, *args, compile_graph=pipeline.compile_graph):
+        results = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
+        compile_graph(graph, *args)
+        return lambda *inputs: results
+
+    torch._dynamo.reset()
+    with mock.patch.object(pipeline, "compile_graph", compile_and_discard):
+        torch.compile(function, backend="raycompile")()
+
+
 def compile_only(function, *shapes, backend="raycompile", device="cuda:0", dtype=torch.float32, **how):
     with FakeTensorMode(allow_non_fake_inputs=True):
         tensors = [torch.empty(shape, device=device, dtype=dtype) for shape in shapes]

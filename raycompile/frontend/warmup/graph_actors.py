@@ -1,4 +1,4 @@
-"""Tells the warm-up how large the graph that Dynamo is tracing has become."""
+"""Tells the warm-up how the graph that Dynamo is tracing grows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,11 @@ from raycompile.torch_api.hook import Hook
 
 
 def _create_node(original: Callable[..., Any], tracer: Any, *args: object, **kwargs: object) -> Any:
-    if (nodes := len(tracer.graph.nodes)) in GRAPH_ACTORS_AT and (warmup := tracing.get()) is not None:
-        warmup.as_the_graph_grows(nodes)
+    if (warmup := tracing.get()) is not None:
+        if (nodes := len(tracer.graph.nodes)) in GRAPH_ACTORS_AT:
+            warmup.as_the_graph_grows(nodes)
+        if warmup.first_layers is not None and warmup.first_layers.has_work(nodes):
+            warmup.after_the_first_layers(tracer)
     return original(tracer, *args, **kwargs)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._inductor import config
@@ -20,6 +20,9 @@ from raycompile.jobs.toolchain import Toolchain
 from raycompile.system import machine
 from raycompile.torch_api.hook import are_installed
 from raycompile.torch_api.traits import tunes_widely, uses_gpu
+
+if TYPE_CHECKING:
+    from raycompile.frontend.warmup.first_layers import FirstLayers
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ class Warmup:
     ) -> None:
         """No worker starts if the store has ``mark``. Inductor's ``options`` need not be in force yet."""
         self.compilation, self.mark, self._options = compilation, mark, options or {}
+        self.first_layers: FirstLayers | None = None
 
     @_only_a_hint()
     def before_tracing(self, gpu: int | None) -> None:
@@ -75,6 +79,13 @@ class Warmup:
                 cpu.start_probes(self.compilation)
 
     @_only_a_hint()
+    def as_tracing_begins(self) -> None:
+        """Only if this torch allows pieces."""
+        from raycompile.frontend.warmup.first_layers import FirstLayers
+
+        self.first_layers = FirstLayers(self.compilation, self.mark, self._options)
+
+    @_only_a_hint()
     def as_the_graph_grows(self, nodes: int) -> None:
         """``nodes`` is in ``GRAPH_ACTORS_AT``."""
         from raycompile.graph import placement
@@ -85,6 +96,11 @@ class Warmup:
             is_always_cut = self.compilation.settings.pieces == "on"
             count = max(GRAPH_ACTORS_AT.values()) if is_always_cut else GRAPH_ACTORS_AT[nodes]
             self._start(actors_toolchain.describe(current_gpu()), count)
+
+    @_only_a_hint()
+    def after_the_first_layers(self, tracer: object) -> None:
+        assert self.first_layers is not None
+        self.first_layers.work(tracer)
 
     @_only_a_hint()
     def once_traced(self, graph: GraphModule, inputs: Sequence[Any]) -> None:
@@ -99,6 +115,12 @@ class Warmup:
             from raycompile.kernels import triton_jobs
 
             compilation.builds.client.prepare_local_builders(triton_jobs.toolchain())
+
+    @_only_a_hint()
+    def as_the_frame_ends(self) -> None:
+        """Also after an error."""
+        if self.first_layers is not None:
+            self.first_layers.jobs.cancel()
 
     def _prepare_triton(self) -> None:
         from raycompile.frontend.warmup import triton

@@ -27,7 +27,7 @@ from raycompile.graph import tracing as graph_tracing
 from raycompile.graph.actor import cpu_constants
 from raycompile.graph.actor.timings import Timings
 from raycompile.graph.aten import AtenGraph, Corrections, CudaGraphs
-from raycompile.graph.caching import entries, keys, registered, store_hooks
+from raycompile.graph.caching import entries, graph_facts, keys, registered, store_hooks
 from raycompile.graph.placement import CompileHereError
 from raycompile.graph.remote import logs, snapshot, target
 from raycompile.graph.remote.external.triton_kernels import KernelTable
@@ -154,7 +154,7 @@ class GraphCompiler:
                 key = graph.key() if graph.needs_code else None
             if is_replay and key:
                 self._generate(graph, sizes, context)
-            digest = key and key + digests.short((graph.donated, keys.output_notes(graph.module)))
+            digest = key and key + digests.short((graph.donated, graph_facts.output_notes(graph.module)))
             return PackedGraph(dumped, graph.module.code, digest)
 
         forward, backward = pack(traced.forward), pack(traced.backward) if traced.backward else None

@@ -28,6 +28,7 @@ from raycompile.compilation import untrusted_timings
 from raycompile.compilation.compilation import Compilation
 from raycompile.graph.aten import AtenGraph, CudaGraphs
 from raycompile.graph.caching import keys, registered, store_hooks
+from raycompile.graph.caching.fingerprint import NoKeyError
 from raycompile.graph.request import Linking
 from raycompile.torch_api.types import AutogradEntry
 
@@ -78,11 +79,11 @@ def prepare(graph: GraphModule, inputs: Sequence[object]) -> Prepared:
 
 
 def autograds_key(graph: GraphModule, prepared: Prepared) -> str:
-    """Raises keys.NoKeyError if AOTAutograd's cache cannot be used for the graph."""
+    """Raises NoKeyError if AOTAutograd's cache cannot be used for the graph."""
     if not autograd_cache.should_use_local_autograd_cache():
-        raise keys.NoKeyError("graph_caches_are_off", "AOTAutograd's cache is off")
+        raise NoKeyError("graph_caches_are_off", "AOTAutograd's cache is off")
     if config.pre_grad_custom_pass is not None and not _KEY_COMES_FIRST and registered.in_options():
-        raise keys.NoKeyError("graph_key_unknown", "a pass changes the graph before its key is made")
+        raise NoKeyError("graph_key_unknown", "a pass changes the graph before its key is made")
     arguments = prepared.fake_inputs, prepared.aot_config
     try:
         with _as_in_compile_fx():
@@ -96,10 +97,10 @@ def autograds_key(graph: GraphModule, prepared: Prepared) -> str:
                 with autograd_cache.sanitize_gm_for_cache(graph):
                     key, _ = autograd_cache.autograd_cache_key(graph, *arguments, CudaGraphs.new()._asdict())
     except Exception as error:  # As in torch, any error only means that the graph is not cached.
-        raise keys.NoKeyError("", f"AOTAutograd has no key for it: {error}") from None
+        raise NoKeyError("", f"AOTAutograd has no key for it: {error}") from None
     if (obstacle := keys.latest_obstacle()) is not None:
         keys.unsaved -= Counter([key])
-        raise keys.NoKeyError(obstacle.reason, str(obstacle))
+        raise NoKeyError(obstacle.reason, str(obstacle))
     return key  # type: ignore[no-any-return]
 
 

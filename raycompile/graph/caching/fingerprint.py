@@ -38,6 +38,14 @@ _OUTSIDE_STATE = {"environ", "getenv", "open", "read_text", "read_bytes", "get_r
 _OUTSIDE_STATE |= {"eval", "exec", "globals", "import_module", "__import__"}
 
 
+class NoKeyError(Exception):
+    """No key can cover this graph, so it is neither looked for in the store nor put there."""
+
+    def __init__(self, reason: str, cause: str) -> None:
+        super().__init__(cause)
+        self.reason = reason
+
+
 class Fingerprint(NamedTuple):
     digest: str
 
@@ -74,6 +82,12 @@ def fingerprint(value: object) -> Fingerprint:
         pending += (parts := list(parts))
         digest.update(repr((label, len(parts))).encode())
     return Fingerprint(digest.hexdigest(), f"more than {_MOST_VALUES:,} values" if pending else walk.unknown)
+
+
+def check_covered(fingerprints: list[tuple[str, Fingerprint]]) -> None:
+    for place, (_, unknown) in fingerprints:
+        if unknown is not None:
+            raise NoKeyError("graph_key_unknown", f"no key can cover {unknown}, for {place}")
 
 
 class _Walk:

@@ -17,7 +17,13 @@ from torch._inductor.pattern_matcher import PatternEntry, PatternMatcherPass
 from torch._inductor.virtualized import V
 from torch._library.utils import get_layout_constraint_tag
 
-from raycompile.graph.caching.fingerprint import closure_of, is_users_code
+from raycompile.graph.caching.fingerprint import (
+    Fingerprint,
+    check_covered,
+    closure_of,
+    fingerprint,
+    is_users_code,
+)
 from raycompile.torch_api.hook import Hook
 
 COLLECTIVES = frozenset(
@@ -175,6 +181,12 @@ def in_options() -> list[Addition]:
 def lowerings_by_name() -> list[tuple[str, str]]:
     """Shows where one of torch's own lowerings was put in the place of another, as ``make_fallback`` does."""
     return by_name({it: how for it, how in lowering.lowerings.items() if it not in _implicit_fallbacks})
+
+
+def covered_fingerprints(added: list[Addition]) -> list[tuple[str, Fingerprint]]:
+    """Raises NoKeyError."""
+    check_covered(found := [(addition.place, fingerprint(addition.code)) for addition in added])
+    return found
 
 
 def by_name(table: Mapping[Any, object]) -> list[tuple[str, str]]:

@@ -16,6 +16,7 @@ from raycompile.compilation import context, untrusted_timings
 from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.store_client import StoreClient
 from raycompile.graph.caching import keys, misses
+from raycompile.graph.caching.fingerprint import NoKeyError
 from raycompile.report import graph_rows
 from raycompile.report.counters import counters
 from raycompile.store.notes import GraphNote
@@ -64,13 +65,13 @@ def _find(
     is_inductors = cls.__name__ == "FxGraphCache"
     try:
         if runs_collectives():
-            raise keys.NoKeyError("graph_runs_collectives", "an option runs collectives while compiling")
+            raise NoKeyError("graph_runs_collectives", "an option runs collectives while compiling")
         if not is_inductors and not keys.is_latest(key):
-            raise keys.NoKeyError("graph_key_unknown", "a patch has changed AOTAutograd's key")
+            raise NoKeyError("graph_key_unknown", "a patch has changed AOTAutograd's key")
         name = _name_in_store(compilation, key)
         if (content := compilation.store.fetch("graphs", name)) is not None:
             cls._write_to_local_cache(key, content)
-    except keys.NoKeyError as error:
+    except NoKeyError as error:
         log.debug("not looking for %s in the store: %s", key, error)
         counters.add_reason(error.reason)
         if is_inductors and not misses.known():  # Without AOTAutograd's entry, these may still hit.

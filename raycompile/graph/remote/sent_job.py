@@ -88,6 +88,19 @@ class SentJob:
         if starts_kernels:
             self._start_kernels()
 
+    def peek(self) -> TraceResult | CodeResult | None:
+        """The result, if it has come, without taking it in."""
+        has_come = self.build.done() and not self.build.cancelled() and self.build.exception() is None
+        return self._delivery().result if has_come else None
+
+    def hand_over(
+        self, compilation: Compilation, job: Job, estimated_s: float, wake: Callable[[], None]
+    ) -> None:
+        """To a piece that was about to send ``job``, which has this one's key."""
+        self._compilation, self.job, self.estimated_s, self._wake = compilation, job, estimated_s, wake
+        compilation.builds.track(self.build)
+        self._wake_after([self.build])
+
     def promote(self) -> None:
         """The client gives an awaited job back if no actor starts it."""
         self._compilation.builds.promote([self.build])
@@ -146,9 +159,7 @@ class SentJob:
 
     def _take_result(self) -> None:
         self.build.result()
-        delivery: Delivery = pickle.loads(
-            Path(self.build.request.destination.folder, results.FILE).read_bytes()
-        )
+        delivery = self._delivery()
         self.cancel()
         self.result, self.is_trusted, self._unanswered = delivery.result, delivery.is_trusted, {}
         graph_rows.note_source(graph_rows.STORE if self._is_from_store else graph_rows.ACTORS)
@@ -158,6 +169,9 @@ class SentJob:
             self._kernels.setdefault(kernel, False)
         for output in delivery.output:
             output.show()
+
+    def _delivery(self) -> Delivery:
+        return pickle.loads(Path(self.build.request.destination.folder, results.FILE).read_bytes())  # type: ignore[no-any-return]
 
     def _localize(self, source: str) -> str:
         return self._to_own_gpu.text(source) if self._to_own_gpu else source

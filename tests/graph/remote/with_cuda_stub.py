@@ -1,7 +1,10 @@
 """Cases for a process that has `tests.support.cuda_stub`, which test_timings.py starts."""
 
+import functools
+
 import pytest
 import torch
+import transformers as hf
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
@@ -13,8 +16,10 @@ from tests.support.stub_driver import on_gpu
 
 pytestmark = pytest.mark.usefixtures("fake_h100", "on_cluster", "every_graph_is_sent")
 
+BY_CALL = functools.partial(fake_gpu.compile_call, backend="raycompile")
 
-def compile_model(model, *inputs, **how):
+
+def compile_model(model, *inputs, compile_=BY_CALL, **how):
     with FakeTensorMode(allow_non_fake_inputs=True):
         weights = {name: on_gpu(it, 0) for name, it in (*model.named_parameters(), *model.named_buffers())}
         inputs = [on_gpu(it, 0) for it in inputs]
@@ -23,7 +28,7 @@ def compile_model(model, *inputs, **how):
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         torch._inductor.config.patch(shape_padding=False),
     ):
-        fake_gpu.compile_call(lambda: model(*inputs), "raycompile", **how)
+        compile_(lambda: model(*inputs), **how)
 
 
 @torch.no_grad()
@@ -47,6 +52,18 @@ def test_a_decoder_with_a_static_cache_is_cut_and_sent(code_of):
     code_of(lambda: compile_model(model, *inputs, options={"raycompile.pieces": "on"}))
     stats = raycompile.stats()
     assert (stats.pieces_reused > 0, stats.whole_reasons, stats.fallback_reasons) == (True, {}, {}), stats
+
+
+def test_a_llamas_layers_are_sent_while_dynamo_traces(sent_graph_jobs, monkeypatch):
+    fake_gpu.set_device(monkeypatch, 0)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 512}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=12, use_cache=False)).bfloat16()
+    raycompile.configure(pieces="on")
+    compile_model(model, torch.zeros(2, 64).long(), compile_=fake_gpu.compile_frame)
+    traced = [it.name for it in sent_graph_jobs if it.build.stage == "trace"]
+    assert len(traced) == raycompile.stats().pieces_compiled >= 4, traced
+    assert len([it for it in traced if "guessed" not in it]) == 1, traced  # The head.
+    assert raycompile.stats().fallback_reasons == {}
 
 
 def test_a_speedruns_model_and_optimizer_are_sent(code_of):

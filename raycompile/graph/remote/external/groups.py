@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule, Node
 
-from raycompile.graph.caching.keys import is_collective
+from raycompile.graph.caching.graph_facts import is_collective
 from raycompile.graph.remote import target
 from raycompile.torch_api.traits import all_nodes
 
