@@ -45,7 +45,7 @@ def _run_side(name, side):
                 name: on_gpu(it, 0) for name, it in (*model.named_parameters(), *model.named_buffers())
             }
             fakes = {name: on_gpu(it, 0) if torch.is_tensor(it) else it for name, it in inputs.items()}
-        with torch.nn.utils.stateless._reparametrize_module(model, weights):
+        with torch.nn.utils.stateless._reparametrize_module(model, weights, tie_weights=True):
             fake_gpu.compile_frame(lambda: model(**fakes))
 
     raycompile.configure(fallback=False, worker_wait_s=120, pieces="on")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from tests.support.cluster import LocalCluster
 
 PROGRAM = """
-import dataclasses, json, sys
+import dataclasses, json, os, sys
 import torch, transformers as hf
 import raycompile
 from raycompile.report.counters import counters
@@ -21,7 +22,8 @@ if way == "enable":
     raycompile.enable()
 torch.manual_seed(0)
 sizes = dict(hidden_size=256, intermediate_size=768, num_attention_heads=4, vocab_size=99)
-model = hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=4, use_cache=False, **sizes))
+layers = int(os.environ.get("LAYERS", 4))
+model = hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes))
 tokens, found = torch.randint(99, (8, 64)), []
 for graph in graphs:
     # This option changes nothing but the keys, so each graph is new and its kernels are not.
@@ -65,6 +67,7 @@ def run(tmp_path_factory):
                 text=True,
             )
             assert done.returncode == 0, done.stderr[-6000:]
+            sys.stderr.write(done.stderr)
             return json.loads(done.stdout)
 
         run("named", 0, RAYCOMPILE_WORKER_WAIT_S="120")
@@ -90,3 +93,11 @@ def test_the_command_works_in_the_background_and_fills_the_store_for_the_foregro
     (deferred,) = run("command", 9, RAYCOMPILE_BACKGROUND="1")
     assert (deferred["eager_calls"], deferred["graphs_remote"] >= 1) == (1, True), deferred
     assert_from_the_store(*run("named", 9))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["named", "command"])
+def test_a_deep_models_layers_are_sent_while_dynamo_traces(run, way, capsys):
+    (stats,) = run(way, 20 + list(WAYS).index(way), LAYERS="48", RAYCOMPILE_DEBUG="1")
+    assert re.search(r"\(used 4\dx\), trace was sent while Dynamo traced", capsys.readouterr().err)
+    assert stats["fallback_reasons"].keys() <= TAKEN_BACK
