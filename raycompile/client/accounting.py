@@ -5,7 +5,7 @@ import time
 
 from raycompile.client import failures
 from raycompile.client.ticket import Ticket
-from raycompile.jobs.job import GraphBuild, Outcome, Verdict
+from raycompile.jobs.job import GraphBuild, Job, Outcome, Verdict
 from raycompile.jobs.protocol import ClusterSpec, Finished
 from raycompile.report.counters import counters
 from raycompile.report.store_use import store_use
@@ -19,17 +19,26 @@ _GRAPH_COUNTERS = {"store": "graph_cache_hits", "joined": "deduplicated", "remot
 
 
 def built_by_cluster(cluster: ClusterSpec, ticket: Ticket, finished: Finished) -> None:
-    how = "store" if finished.from_store else "joined" if finished.joined else "remote"
-    build = ticket.request.job.build
+    how = _how(finished)
+    if not ticket.request.is_guess:
+        count(ticket.request.job, finished)
+    if (store := ticket.request.store) is not None and finished.outcome.may_store:
+        store_use.note(cluster, store, ticket.request.job.name_in(store), is_new=how == "remote")
+    _record(ticket, finished.outcome, how)
+
+
+def count(job: Job, finished: Finished) -> None:
+    how, build = _how(finished), job.build
     if not isinstance(build, GraphBuild):
         counters.add(_COUNTERS[how])
     elif how != "remote" or build.stage == "forward":  # A graph's three jobs count as one graph.
         counters.add(_GRAPH_COUNTERS[how])
     if how != "remote":
-        counters.add_avoided(finished.stored_s or finished.outcome.seconds, ticket.request.job.is_graph)
-    if (store := ticket.request.store) is not None and finished.outcome.may_store:
-        store_use.note(cluster, store, ticket.request.job.name_in(store), is_new=how == "remote")
-    _record(ticket, finished.outcome, how)
+        counters.add_avoided(finished.stored_s or finished.outcome.seconds, job.is_graph)
+
+
+def _how(finished: Finished) -> str:
+    return "store" if finished.from_store else "joined" if finished.joined else "remote"
 
 
 def built_here(ticket: Ticket, outcome: Outcome, reason: str) -> None:

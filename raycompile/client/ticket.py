@@ -35,6 +35,9 @@ class BuildRequest:
     on_notice: Callable[[JobNotice], None] | None = None
     """Called on the client's thread, with what the cluster says of the job."""
 
+    is_guess: bool = False
+    """Whether its result may never be used. The asker counts it if it is."""
+
 
 class Build(Future[float]):
     """Resolves to the seconds that the build took, once its files are in place."""

@@ -29,8 +29,12 @@ class Mark:
         return bool(self._lookup.exception() or not self._lookup.result())
 
     @property
+    def is_known(self) -> bool:
+        return self._lookup.done()
+
+    @property
     def is_known_to_be_there(self) -> bool:
-        return self._lookup.done() and not self.is_missing()
+        return self.is_known and not self.is_missing()
 
     def if_missing(self, work: Callable[[], object]) -> None:
         """``work`` may be called on the client's thread, so it must not wait."""

@@ -217,6 +217,7 @@ class GraphCompile:
     def _send_whole(self) -> None:
         """A whole graph that no actor can have a part in is stock's to compile."""
         compilation, request = self._call.compilation, self.request
+        self._route.early_jobs.cancel()
         if (
             not self._route.may_send
             or self._route.split_for_ddp

@@ -6,13 +6,17 @@ import transformers as hf
 from torch._dynamo.comptime import comptime
 
 import raycompile
+from raycompile.client.ticket import Build, BuildInProcessError
 from raycompile.frontend.warmup import first_layers
 from raycompile.graph.remote.early_jobs import EarlyJobs
 from raycompile.graph.remote.sent_job import SentJob
+from raycompile.jobs.archive import Destination
+from raycompile.jobs.protocol import Priority
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.cluster import eventually
 from tests.support.families import SIZES, tokens
 from tests.support.pieces import Stack, assert_matches_eager, counts
+from tests.support.ranks import as_rank
 
 pytestmark = pytest.mark.usefixtures("on_cluster")
 
@@ -31,7 +35,7 @@ def guessed(monkeypatch):
 @pytest.fixture
 def layer(guessed, monkeypatch):
     """For a `Stack`. In the last one, Dynamo waits for the actors, as if there were many more."""
-    monkeypatch.setattr(first_layers, "NODES_FOR_A_GUESS", (7, 24))
+    monkeypatch.setattr(first_layers, "NODES_FOR_A_GUESS", (7, 24, 60))
 
     def wait_for_the_actors(_):
         eventually(lambda: all(it.build.done() for it in guessed.values()), 120)
@@ -45,7 +49,7 @@ def layer(guessed, monkeypatch):
 
 
 def named(model, **how):
-    return torch.compile(model, backend="raycompile", fullgraph=True, **how)
+    return torch.compile(model, backend="raycompile", **how)
 
 
 def batch():
@@ -84,8 +88,9 @@ def test_a_wrong_guess_is_dropped(layer, guessed, monkeypatch):
     monkeypatch.setattr(SentJob, "cancel", lambda sent: cancelled.append(sent) or cancel(sent))
     assert_matches_eager(AllStates(layer, DEPTH), named, batch(), atol=1e-3, rtol=1e-3)
     assert guessed
-    assert taken(guessed) == []
+    assert "trace" not in taken(guessed)
     assert set(guessed.values()) <= set(cancelled)
+    assert raycompile.stats().graphs_remote <= raycompile.stats().pieces_compiled
     assert_all_built_by_actors()
 
 
@@ -101,6 +106,47 @@ def test_a_guess_within_other_modes_leaves_them_as_they_are(layer, guessed):
     assert_matches_eager(Frozen(layer, DEPTH), named, batch(), atol=0.1, rtol=0.1)
     assert "forward" in taken(guessed)
     assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == (True, False)
+    assert_all_built_by_actors()
+
+
+def test_a_job_that_has_failed_meanwhile_is_sent_anew(layer, guessed, monkeypatch, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("job")
+
+    def send_while_the_cluster_is_down(sent, job, send=SentJob._send):
+        if not sent._is_guess:
+            return send(sent, job)
+        request = sent._compilation.builds.request(
+            job, Destination(str(tmp_path), ()), Priority.NEEDED, False
+        )
+        (failed := Build(request)).set_exception(BuildInProcessError("no_cluster"))
+        return failed
+
+    monkeypatch.setattr(SentJob, "_send", send_while_the_cluster_is_down)
+    assert_matches_eager(Stack(layer, DEPTH), named, batch())
+    assert guessed
+    assert taken(guessed) == []
+    assert_all_built_by_actors()
+
+
+@pytest.mark.slow
+def test_nothing_is_sent_for_pieces_in_the_local_cache(layer, guessed):
+    raycompile.configure(store_mode="off")
+    for is_cold in (True, False):
+        guessed.clear(), torch.compiler.reset()
+        assert_matches_eager(Stack(layer, DEPTH), named, batch())
+        assert bool(guessed) == is_cold
+
+
+@pytest.mark.slow
+def test_under_ddp_the_guess_has_the_buckets_cuts(layer, guessed, monkeypatch):
+    """By itself, `auto` would put several of these layers into a piece."""
+    monkeypatch.setattr("raycompile.cut.plan.LEAST_EFFORT", 0)
+    monkeypatch.setattr("raycompile.cut.plan._LEAST_SAVED_BY_A_RUN", 0)
+    raycompile.configure(pieces="auto")
+    with as_rank(0):
+        model = torch.nn.parallel.DistributedDataParallel(Stack(layer, DEPTH, 512), bucket_cap_mb=1)
+        named(model)(torch.randn(4, 512))
+    assert "forward" in taken(guessed)
     assert_all_built_by_actors()
 
 

@@ -68,6 +68,16 @@ def test_real_models_match_eager(family):
         assert_all_built_by_actors()
 
 
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_layers_that_are_sent_while_dynamo_traces(sent_graph_jobs, monkeypatch, mode):
+    monkeypatch.setattr("raycompile.frontend.warmup.first_layers.NODES_FOR_A_GUESS", (24,))
+    assert_matches_eager(Stack(residual, 12, 64).cuda(), compiled(mode), *batches(32, 64), **CLOSE)
+    traced = [it.name for it in sent_graph_jobs if it.build.stage == "trace"]
+    assert ["guessed" in it for it in traced] == [True, True, False]
+    assert torch_counters["inductor"]["cudagraph_skips"] == 0
+    assert_all_built_by_actors()
+
+
 def test_flex_attention():
     mask = create_block_mask(lambda batch, head, query, key: query >= key, None, None, 128, 128)
 

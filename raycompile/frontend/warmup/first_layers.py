@@ -53,7 +53,8 @@ class FirstLayers:
     def has_work(self, nodes: int) -> bool:
         """Dynamo asks at each node."""
         if self._tries and nodes >= self._tries[0]:
-            return bool(self._compilation.settings.worker_wait_s) or placement.has_actors(self._compilation)
+            is_ready = placement.has_actors(self._compilation) and (self._mark is None or self._mark.is_known)
+            return is_ready or bool(self._compilation.settings.worker_wait_s)
         return self.jobs.has_news
 
     def work(self, tracer: Any) -> None:
@@ -92,7 +93,9 @@ class FirstLayers:
             return
         if placement.is_traced_here(so_far := _graph_so_far(output, nodes)):
             return
-        plan = planning.make(so_far.graph, so_far.inputs, self._compilation.settings, is_unfinished=True)
+        splitter = getattr(output.compiler_fn, "__self__", None)  # Dynamo's own, within a DDP model.
+        settings, bucket_bytes = self._compilation.settings, getattr(splitter, "bucket_bytes_cap", 0)
+        plan = planning.make(so_far.graph, so_far.inputs, settings, bucket_bytes, is_unfinished=True)
         call = CallContext(self._compilation)
         for number, segment in enumerate(_likely_pieces(plan), 1):
             with call.fake_mode, torch.inference_mode(False):
@@ -128,8 +131,9 @@ def _likely_pieces(plan: Plan) -> Iterator[Segment]:
     for piece, segment in zip(pieces, plan.segments, strict=True):
         firsts.setdefault(piece, segment)
     number = max(firsts, key=lambda it: (pieces.count(it) - 1) * (firsts[it].end - firsts[it].start))
-    if pieces.count(number) > 1:
-        yield (layer := firsts[number])
-        if len(layer.outputs) > 1 and not layer.linking.image_outputs:
-            yield dataclasses.replace(layer, outputs=layer.outputs[-1:])
-        yield from (firsts[it] for it in range(number))
+    if pieces.count(number) < 2:
+        raise LeaveWholeError("small_graph", "no piece repeats yet")
+    yield (layer := firsts[number])
+    if len(layer.outputs) > 1 and not layer.linking.image_outputs:
+        yield dataclasses.replace(layer, outputs=layer.outputs[-1:])
+    yield from (firsts[it] for it in range(number))

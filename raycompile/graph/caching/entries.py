@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import logging
+import os
 import pickle
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -102,6 +103,11 @@ def autograds_key(graph: GraphModule, prepared: Prepared) -> str:
         keys.unsaved -= Counter([key])
         raise NoKeyError(obstacle.reason, str(obstacle))
     return key  # type: ignore[no-any-return]
+
+
+def is_on_this_machine(key: str) -> bool:
+    """Whether AOTAutograd's local cache has any entry under the key. Nothing is loaded or counted."""
+    return os.path.exists(AOTAutogradCache._get_tmp_dir_for_key(key))
 
 
 def look_up(key: str, prepared: Prepared) -> tuple[AutogradEntry, list[Any]] | None:

@@ -1,7 +1,7 @@
 """Graph jobs that are sent on a guess, while Dynamo is still tracing the graph that they may be for.
 
 Nothing is loaded here. A piece takes a job over only if it would send one with the same key, so a wrong guess
-costs an actor's time and nothing else.
+cannot change the program. Its jobs hold their actors until they end, even once they are cancelled.
 """
 
 import logging
@@ -47,6 +47,8 @@ class EarlyJobs:
             jobs = GraphJobs(call.compilation, request, prepared, call.state)
             with jobs.digests.noted():
                 key = entries.autograds_key(request.graph, prepared)
+        if entries.is_on_this_machine(key):
+            return
         guess = _Guess(call.compilation, jobs, request.estimated_s / 3)
         sent = self._send(guess, job := jobs.to_trace(request.graph, key, call.fake_mode))
         sent.build.add_done_callback(lambda _: self._traced.append((guess, job.key)))
@@ -67,9 +69,11 @@ class EarlyJobs:
                     self._send(guess, guess.jobs.to_generate("backward", backward, Corrections()))
 
     def take(self, job: Job) -> SentJob | None:
-        if (sent := self._sent.pop(job.key, None)) is not None:
-            log.debug("%s was sent while Dynamo traced", job.name)
-        return sent
+        """Not one that has failed: the cluster may be back by now."""
+        if (sent := self._sent.get(job.key)) is None or (sent.build.done() and sent.build.exception()):
+            return None
+        log.debug("%s was sent while Dynamo traced", job.name)
+        return self._sent.pop(job.key)
 
     def cancel(self) -> None:
         """Those that no piece has taken."""
@@ -80,6 +84,11 @@ class EarlyJobs:
     def _send(self, guess: _Guess, job: Job) -> SentJob:
         if job.key not in self._sent:
             self._sent[job.key] = SentJob(
-                guess.compilation, job, guess.estimated_s, guess.jobs.to_own_gpu, wake=lambda: None
+                guess.compilation,
+                job,
+                guess.estimated_s,
+                guess.jobs.to_own_gpu,
+                wake=lambda: None,
+                is_guess=True,
             )
         return self._sent[job.key]

@@ -18,6 +18,7 @@ from typing import Any
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from raycompile.client import accounting
 from raycompile.client.ticket import Build, BuildInProcessError, RejectedKernelError
 from raycompile.compilation import context, untrusted_timings
 from raycompile.compilation.compilation import Compilation
@@ -49,14 +50,16 @@ class SentJob:
         estimated_s: float,
         to_own_gpu: Renumbering | None,
         wake: Callable[[], None],
+        is_guess: bool = False,
     ) -> None:
         self._compilation, self._to_own_gpu, self._wake = compilation, to_own_gpu, wake
-        self.job, self.estimated_s = job, estimated_s
+        self.job, self.estimated_s, self._is_guess = job, estimated_s, is_guess
         self.result: TraceResult | CodeResult | None = None
 
         self.is_trusted = True
         """False if the result rests on a timing that is unfit to keep."""
-        self.is_started = self._is_from_store = False
+        self.is_started = False
+        self._finished: Finished | None = None
         self._reported: deque[bytes] = deque()
         self._kernels: dict[Kernel, bool] = {}
         """Each that the actor has reported, and whether it has been started."""
@@ -118,7 +121,9 @@ class SentJob:
         )
         request = builds.request(job, Destination(folder, ((results.FILE,) * 2,)), Priority.NEEDED, False)
         waiting_s = placement.seconds_to_wait_for_an_actor(self.estimated_s)
-        build = builds.send(replace(request, worth_waiting_s=waiting_s, on_notice=self._on_notice))
+        build = builds.send(
+            replace(request, worth_waiting_s=waiting_s, on_notice=self._on_notice, is_guess=self._is_guess)
+        )
         self._wake_after([build])
         return build
 
@@ -130,7 +135,7 @@ class SentJob:
         if isinstance(notice, Progress):
             self._reported.extend(notice.parts)
         elif isinstance(notice, Finished):
-            self._is_from_store = notice.from_store
+            self._finished = notice
         elif isinstance(notice, Started | Requeued):
             self.is_started = isinstance(notice, Started)
         self._wake()
@@ -162,7 +167,10 @@ class SentJob:
         delivery = self._delivery()
         self.cancel()
         self.result, self.is_trusted, self._unanswered = delivery.result, delivery.is_trusted, {}
-        graph_rows.note_source(graph_rows.STORE if self._is_from_store else graph_rows.ACTORS)
+        is_from_store = self._finished is not None and self._finished.from_store
+        graph_rows.note_source(graph_rows.STORE if is_from_store else graph_rows.ACTORS)
+        if self._is_guess and self._finished is not None:
+            accounting.count(self.job, self._finished)
         if not self.is_trusted:
             untrusted_timings.note_use()
         for kernel in self.result.kernels if isinstance(self.result, CodeResult) else ():
