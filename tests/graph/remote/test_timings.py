@@ -128,6 +128,7 @@ def test_without_room_for_a_tuning_actor_this_process_times(timed_here, timing_l
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_cases_that_need_cudas_answers():
     cases = Path(__file__).with_name("with_cuda_stub.py")
     command = [sys.executable, "-m", "pytest", "-p", "tests.support.cuda_stub", "--tb=short", cases]
