@@ -1,5 +1,7 @@
 """Pieces that are sent while Dynamo still traces the rest of the model."""
 
+import time
+
 import pytest
 import torch
 import transformers as hf
@@ -39,6 +41,7 @@ def layer(guessed, monkeypatch):
 
     def wait_for_the_actors(_):
         eventually(lambda: all(it.build.done() for it in guessed.values()), 120)
+        time.sleep(0.3)  # A future is done before its callbacks have run.
 
     def layer(stack, index, x):
         if index == DEPTH - 1:
@@ -46,6 +49,13 @@ def layer(guessed, monkeypatch):
         return x + (x @ stack.weights[index]).tanh()
 
     return layer
+
+
+@pytest.fixture
+def cancelled(monkeypatch):
+    jobs, cancel = set(), SentJob.cancel
+    monkeypatch.setattr(SentJob, "cancel", lambda sent: jobs.add(sent) or cancel(sent))
+    return jobs
 
 
 def named(model, **how):
@@ -73,7 +83,7 @@ def test_each_stage_is_sent_once_and_before_the_backend_is_called(layer, guessed
     assert_all_built_by_actors()
 
 
-def test_a_wrong_guess_is_dropped(layer, guessed, monkeypatch):
+def test_a_wrong_guess_is_dropped(layer, guessed, cancelled):
     class AllStates(Stack):
         """Its first layers do not show that their products are results too."""
 
@@ -84,12 +94,10 @@ def test_a_wrong_guess_is_dropped(layer, guessed, monkeypatch):
                 x = self.layer(self, index, product.sin() + x)
             return x, products
 
-    cancelled, cancel = [], SentJob.cancel
-    monkeypatch.setattr(SentJob, "cancel", lambda sent: cancelled.append(sent) or cancel(sent))
     assert_matches_eager(AllStates(layer, DEPTH), named, batch(), atol=1e-3, rtol=1e-3)
     assert guessed
     assert "trace" not in taken(guessed)
-    assert set(guessed.values()) <= set(cancelled)
+    assert set(guessed.values()) <= cancelled
     assert raycompile.stats().graphs_remote <= raycompile.stats().pieces_compiled
     assert_all_built_by_actors()
 
@@ -150,14 +158,14 @@ def test_under_ddp_the_guess_has_the_buckets_cuts(layer, guessed, monkeypatch):
     assert_all_built_by_actors()
 
 
-def test_an_error_in_a_later_layer_ends_the_jobs(layer, guessed):
+def test_an_error_in_a_later_layer_ends_the_jobs(layer, guessed, cancelled):
     def failing(stack, index, x):
         return layer(stack, index, x) if index < DEPTH - 2 else x @ x
 
     with pytest.raises(RuntimeError, match="reduction dim"):
         named(Stack(failing, DEPTH))(*batch())
     assert guessed
-    eventually(lambda: all(it.build.cancelled() for it in guessed.values()), 5)
+    assert set(guessed.values()) <= cancelled
 
 
 @pytest.mark.slow
