@@ -30,7 +30,7 @@ def _run_side(name, side):
     from raycompile.graph.caching import fingerprint
     from tests.support import fake_gpu
     from tests.support.pieces import Stack, residual
-    from tests.support.stub_driver import on_gpu
+    from tests.support.stub_driver import on_gpu, weights_on_gpu
 
     fake_gpu.install(patch := pytest.MonkeyPatch(), has_cuda_stub=True)
     patch.setattr(fingerprint, "STOCK", {*fingerprint.STOCK, "tests"})
@@ -41,9 +41,7 @@ def _run_side(name, side):
 
     def compile_(model, inputs):
         with FakeTensorMode(allow_non_fake_inputs=True):
-            weights = {
-                name: on_gpu(it, 0) for name, it in (*model.named_parameters(), *model.named_buffers())
-            }
+            weights = weights_on_gpu(model, 0)
             fakes = {name: on_gpu(it, 0) if torch.is_tensor(it) else it for name, it in inputs.items()}
         with torch.nn.utils.stateless._reparametrize_module(model, weights, tie_weights=True):
             fake_gpu.compile_frame(lambda: model(**fakes))

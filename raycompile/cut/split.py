@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -14,7 +15,7 @@ from raycompile.cut.images import Images
 from raycompile.cut.layouts import crossing_strides, layout_of
 from raycompile.cut.modes import Modes
 from raycompile.cut.writes import Writes
-from raycompile.graph.request import Linking
+from raycompile.graph.request import Linking, Request
 
 
 class Output(NamedTuple):
@@ -114,6 +115,13 @@ def _symbols_for(flow: Flow, inputs: list[Node]) -> list[Node]:
 def is_static(node: Node) -> bool:
     """Whether CUDA graphs may rely on this input's address, as on a weight's."""
     return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def request(name: str, flow: Flow, segment: Segment, fake_mode: FakeTensorMode) -> Request:
+    """``fake_mode`` is the one that is to trace the piece."""
+    with fake_mode, torch.inference_mode(False):
+        inputs = example_inputs(flow, segment)
+    return Request(name, extract(flow, segment), inputs)
 
 
 def extract(flow: Flow, segment: Segment) -> GraphModule:

@@ -198,10 +198,8 @@ class GraphCompile:
         self._plan, requests = plan, dict[Hashable, Request]()
         for number, key, segment in zip(plan.pieces, plan.keys, plan.segments, strict=True):
             if key not in requests:
-                with self._call.fake_mode, torch.inference_mode(False):
-                    inputs = split.example_inputs(plan.flow, segment)
                 name = f"{self.request.name}, piece {number + 1} (used {plan.keys.count(key)}x)"
-                requests[key] = Request(name, split.extract(plan.flow, segment), inputs)
+                requests[key] = split.request(name, plan.flow, segment, self._call.fake_mode)
         self._pieces = self.dispatch.start(requests)
 
     def _leave_whole(self, error: Exception) -> None:

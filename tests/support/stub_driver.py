@@ -48,9 +48,7 @@ def main(folder, family, *extras):
         stub.describe(FOR_CUDA_STUB, index)
         fake_gpu.set_device(patch, index)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            weights = {
-                name: on_gpu(it, index) for name, it in (*model.named_parameters(), *model.named_buffers())
-            }
+            weights = weights_on_gpu(model, index)
             fakes = {name: on_gpu(it, index) for name, it in inputs.items()}
         patch.setattr(GraphLowering, "save_output_code", (modules := []).append)
         serial = {"compile_threads": 1} if backend == "inductor" else {}  # Stock's pool needs a real GPU.
@@ -70,6 +68,10 @@ def main(folder, family, *extras):
         found |= {"first rank": code("raycompile", 0), "raycompile": code("raycompile", 3)}
     generators = [it.runtime_metadata.graphsafe_rng_state_index for it in results]
     print(json.dumps({**found, "generators": generators, "stats": vars(raycompile.stats())}))
+
+
+def weights_on_gpu(model, index):
+    return {name: on_gpu(it, index) for name, it in (*model.named_parameters(), *model.named_buffers())}
 
 
 def on_gpu(tensor, index):

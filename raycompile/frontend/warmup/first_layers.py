@@ -62,14 +62,19 @@ class FirstLayers:
         if not self._tries:
             self.jobs.follow()
         elif tracer.output_graph.current_tracer.parent is None:
-            (nodes, *later), self._tries = self._tries, []
-            is_stored = self._mark is not None and not self._mark.is_missing()
-            if not is_stored and not torch._C._are_functorch_transforms_active():
-                with activity.step("guessing pieces"), self._as_for_the_backend():
-                    try:
-                        self._guess(tracer.output_graph, nodes)
-                    except LeaveWholeError as error:
-                        self._tries = later if error.reason == "small_graph" else []
+            self._try_next(tracer.output_graph)
+
+    def _try_next(self, output: Any) -> None:
+        """``output`` is Dynamo's OutputGraph. Only too few layers are a reason to try again."""
+        (nodes, *later), self._tries = self._tries, []
+        is_stored = self._mark is not None and not self._mark.is_missing()
+        if is_stored or torch._C._are_functorch_transforms_active():
+            return
+        try:
+            with activity.step("guessing pieces"), self._as_for_the_backend():
+                self._guess(output, nodes)
+        except LeaveWholeError as error:
+            self._tries = later if error.reason == "small_graph" else []
 
     @contextlib.contextmanager
     def _as_for_the_backend(self) -> Iterator[None]:
@@ -88,7 +93,7 @@ class FirstLayers:
             yield
 
     def _guess(self, output: Any, nodes: int) -> None:
-        """A key of dynamic sizes could add guards, and no GPU is lent for tuning yet."""
+        # Making a key for dynamic sizes could add guards. No GPU is lent for tuning until Dynamo is done.
         if output.shape_env.var_to_range or times_candidates():
             return
         if placement.is_traced_here(so_far := _graph_so_far(output, nodes)):
@@ -98,10 +103,8 @@ class FirstLayers:
         plan = planning.make(so_far.graph, so_far.inputs, settings, bucket_bytes, is_unfinished=True)
         call = CallContext(self._compilation)
         for number, segment in enumerate(_likely_pieces(plan), 1):
-            with call.fake_mode, torch.inference_mode(False):
-                inputs = split.example_inputs(plan.flow, segment)
-            graph = split.extract(plan.flow, segment)
-            self.jobs.send(call, Request(f"{so_far.name}, guessed piece {number}", graph, inputs))
+            name = f"{so_far.name}, guessed piece {number}"
+            self.jobs.send(call, split.request(name, plan.flow, segment, call.fake_mode))
 
 
 def _graph_so_far(output: Any, most_steps: int) -> Request:

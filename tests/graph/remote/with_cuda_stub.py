@@ -12,7 +12,7 @@ import raycompile
 from benchmarks.fast_decoder import Decoder
 from benchmarks.speedrun import Speedrun, muon
 from tests.support import fake_gpu
-from tests.support.stub_driver import on_gpu
+from tests.support.stub_driver import on_gpu, weights_on_gpu
 
 pytestmark = pytest.mark.usefixtures("fake_h100", "on_cluster", "every_graph_is_sent")
 
@@ -21,7 +21,7 @@ BY_CALL = functools.partial(fake_gpu.compile_call, backend="raycompile")
 
 def compile_model(model, *inputs, compile_=BY_CALL, **how):
     with FakeTensorMode(allow_non_fake_inputs=True):
-        weights = {name: on_gpu(it, 0) for name, it in (*model.named_parameters(), *model.named_buffers())}
+        weights = weights_on_gpu(model, 0)
         inputs = [on_gpu(it, 0) for it in inputs]
     with (
         torch.nn.utils.stateless._reparametrize_module(model, weights),
