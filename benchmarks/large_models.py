@@ -2,12 +2,14 @@
 
 Each side is a new process with every cache empty, and they run one after another. A side that names the
 backend then loads stock's code too, from the caches that stock's side has left, and times both in turns.
+`new node` has the store that `run` has filled.
 """
 
 import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,6 +25,9 @@ _TURNS = 15
 _STEPS_A_TURN = 3
 _SAMPLED = 2**16
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_SCRIPT = "from benchmarks.large_models import _run_side; _run_side()"
+"""It is the same for each side, since the store knows a program by its command."""
+_STARTS_AS = {"by hand": "stock", "new node": "run"}
 
 
 def _sample(results):
@@ -64,13 +69,14 @@ def _compare_steps(step, functions, eager):
     return found
 
 
-def _run_side(name, backend, side, stocks_caches):
+def _run_side():
     import torch
     from torch._dynamo.utils import compilation_time_metrics as phases
 
     import raycompile
     from benchmarks.workloads import WORKLOADS
 
+    name, backend, side, stocks_caches = json.loads(os.environ["SIDE"])
     workload = WORKLOADS[name]
     model, inputs = workload.build()
     cached = getattr(inputs.get("past_key_values"), "layers", ())
@@ -108,13 +114,16 @@ def _run_side(name, backend, side, stocks_caches):
 def _measure(name, side, folder):
     """Stock's caches stay in `folder`."""
     stocks = {it: str(Path(folder, name, it)) for it in _CACHES}
-    with SIDES["stock" if side == "by hand" else side]() as (backend, env):
-        given = stocks if Path(folder, name).exists() else {}
-        script = f"from benchmarks.large_models import _run_side; _run_side{(name, backend, side, given)!r}"
-        command = [sys.executable, "-c", script]
+    with SIDES[_STARTS_AS.get(side, side)]() as (backend, env):
+        command = [sys.executable, "-c", _SCRIPT]
         if env.pop("RAYCOMPILE_ENABLE", None):
             command = [*RUN, *command]
         env = os.environ | cold_environment(folder) | env | (stocks if side == "stock" else {})
+        env["SIDE"] = json.dumps([name, backend, side, stocks if Path(folder, name).exists() else {}])
+        if side in ("run", "new node"):
+            env["RAYCOMPILE_STORE"] = str(Path(folder, f"{name}-store"))
+        if side == "run":
+            shutil.rmtree(env["RAYCOMPILE_STORE"], ignore_errors=True)
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
             line = next((it for it in process.stdout if it.startswith("{")), None)
     if line is None:
@@ -141,7 +150,7 @@ def _row(name, side, run):
 
 @click.command(help=__doc__)
 @click.argument("workloads", nargs=-1)
-@click.option("--side", "sides", multiple=True, type=click.Choice(["by hand", *SIDES]))
+@click.option("--side", "sides", multiple=True, type=click.Choice([*_STARTS_AS, *SIDES]))
 @click.option("--log", type=click.File("a"), help="Append every run here, as a line of JSON.")
 @click.option(
     "--folder", type=click.Path(file_okay=False), help="Keep stock's caches here, for a later command."
