@@ -103,6 +103,12 @@ FEATURES = (
         is_for_triton=True,
     ),
     Feature(
+        "kernel_accesses",
+        ("graph.kernel_accesses",),
+        "finding out for each call of a Triton kernel what it writes to",
+        is_for_triton=True,
+    ),
+    Feature(
         "early_gemms",
         ("tuning.early_gemms",),
         "starting on each GEMM only once lowering comes to it",

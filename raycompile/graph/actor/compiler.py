@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.context import entered
-from raycompile.graph import aten, memory_report
+from raycompile.graph import aten, kernel_accesses, memory_report
 from raycompile.graph import tracing as graph_tracing
 from raycompile.graph.actor import cpu_constants
 from raycompile.graph.actor.timings import Timings
@@ -68,6 +68,7 @@ class GraphCompiler:
             *graph_tracing.HOOKS,
             *aten.HOOKS,
             *template_reuse.HOOKS,
+            *kernel_accesses.HOOKS,
             *self._hooks(),
         ):
             hook.install()
