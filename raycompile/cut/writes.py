@@ -19,6 +19,7 @@ _IN_PLACE_OPERATORS = {
 }
 _NOT_IN_PLACE = {"and_", "or_", "not_", "is_"}
 _MAY_RETURN_THEIR_ARGUMENT = {"to", "contiguous", "float", "type_as", "dropout"}
+_UNINITIALIZED = {"empty", "empty_like", "empty_strided", "new_empty"}
 
 
 class Writes:
@@ -41,9 +42,14 @@ class Writes:
         return not any(cut in self._visible_at(it) for it in sharers if it is not value)
 
     def doomed_cuts(self) -> Iterator[range]:
-        """Those that would come between a view and a write to its memory, or a result that shares it."""
+        """Those that would come between a view and a write to its memory, or a result that shares it.
+
+        Nor is a scratch buffer to be parted from its writes: each piece would copy what it then overwrites.
+        """
         for storage, sharers in self._sharers.items():
             last_write = max(self._positions.get(storage, ()), default=-1)
+            if sharers[0] in self._flow.position and name_of(sharers[0]) in _UNINITIALIZED:
+                yield range(self._flow.position[sharers[0]] + 1, last_write + 1)
             for one, other in itertools.combinations(sharers if last_write >= 0 else (), 2):
                 first, second = self._visible_at(one), self._visible_at(other)
                 yield range(max(first.start, second.start, 1), min(first.stop, second.stop, last_write + 1))

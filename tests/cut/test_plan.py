@@ -45,6 +45,19 @@ def test_repeats_need_no_module_list(function, more):
     assert plan_for(function, torch.randn(4, 8, requires_grad=True), *more).pieces == [0, 1, 1]
 
 
+@pytest.mark.parametrize("has_one_buffer", [False, True])
+def test_no_cut_parts_a_scratch_buffer_from_a_write_to_it(has_one_buffer):
+    def stack(x, weight):
+        scratch = torch.empty_like(x)
+        for _ in range(4):
+            x = torch.mm(x, weight, out=scratch if has_one_buffer else torch.empty_like(x)).sin()
+        return x
+
+    plan = plan_for(stack, torch.randn(8, 8), torch.randn(8, 8))
+    copied = [] if isinstance(plan, str) else [it for segment in plan.segments for it in segment.copied]
+    assert (copied, isinstance(plan, str)) == ([], has_one_buffer)
+
+
 def test_on_cuts_a_graph_without_repeats_and_auto_does_not():
     def function(x):
         for power in range(300):
