@@ -5,11 +5,15 @@ content. Any other file is read.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import stat
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 from raycompile.system import elf
 from raycompile.system.processes import own_folder
@@ -19,6 +23,11 @@ MAX_FILES = 100_000
 # The digest of a folder that is larger than this is kept on disk, for this machine's later processes.
 _SMALL_FILES = 1000
 _SMALL_BYTES = 8 * 2**20
+
+_LONGEST_WAIT_S = 3.0
+_POLL_S = 0.02
+
+_Files = list[tuple[str, os.stat_result]]
 
 
 class TooManyFilesError(Exception):
@@ -40,21 +49,42 @@ def of_folder(root: str, suffixes: tuple[str, ...] = ("",)) -> str:
     files = _files_below(root, suffixes)
     if len(files) <= _SMALL_FILES and sum(status.st_size for _, status in files) <= _SMALL_BYTES:
         return _read_all(root, files)
+    return _kept_on_disk(Path(tempfile.gettempdir()), (root, suffixes), files, lambda: _read_all(root, files))
+
+
+def once_a_machine(temp: Path, root: str, suffixes: tuple[str, ...], digest: Callable[[], str]) -> str:
+    """What ``digest`` makes of such files. Later processes find that in ``temp``, until a file changes."""
+    return _kept_on_disk(temp, (root, suffixes, digest.__name__), _files_below(root, suffixes), digest)
+
+
+def _kept_on_disk(temp: Path, subject: object, files: _Files, digest: Callable[[], str]) -> str:
     # Every change to a file moves its ctime, which no program can set back.
-    stamps = [(name, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for name, it in files]
-    try:
-        saved = own_folder(Path(tempfile.gettempdir()), "raycompile-digests") / short((root, suffixes))
-    except OSError:
-        return _read_all(root, files)
-    stamp = short(stamps)
-    with contextlib.suppress(OSError, ValueError):
-        saved_stamp, digest, _end = saved.read_text().split()
-        if saved_stamp == stamp:
-            return digest
-    digest = _read_all(root, files)
-    with contextlib.suppress(OSError):
-        saved.write_text(f"{stamp} {digest} end")  # The last word shows that the file is whole.
-    return digest
+    stamp = short([(name, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for name, it in files])
+    with contextlib.ExitStack() as stack:
+        try:
+            saved = own_folder(temp, "raycompile-digests") / short(subject)
+            lock = stack.enter_context(saved.open("a"))
+        except OSError:
+            return digest()
+        _wait_for_turn(lock)
+        with contextlib.suppress(OSError, ValueError):
+            saved_stamp, found, _end = saved.read_text().split()
+            if saved_stamp == stamp:
+                return found
+        found = digest()
+        with contextlib.suppress(OSError):
+            saved.write_text(f"{stamp} {found} end")  # The last word shows that the file is whole.
+        return found
+
+
+def _wait_for_turn(lock: IO[str]) -> None:
+    """A node's workers start at the same moment, and only one is to read the files. It may be stuck."""
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    with contextlib.suppress(OSError):  # Some file systems have no locks.
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(_POLL_S)
 
 
 def short(value: object) -> str:
@@ -62,7 +92,7 @@ def short(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
 
 
-def _read_all(root: str, files: list[tuple[str, os.stat_result]]) -> str:
+def _read_all(root: str, files: _Files) -> str:
     def content(name: str) -> str:
         try:
             return of_file(root + name)
@@ -72,9 +102,9 @@ def _read_all(root: str, files: list[tuple[str, os.stat_result]]) -> str:
     return short([(name, content(name)) for name, _ in files])
 
 
-def _files_below(root: str, suffixes: tuple[str, ...]) -> list[tuple[str, os.stat_result]]:
+def _files_below(root: str, suffixes: tuple[str, ...]) -> _Files:
     """List the files. Symbolic links are followed, as a compiler would, unless they form a loop."""
-    files: list[tuple[str, os.stat_result]] = []
+    files: _Files = []
 
     def add(folder: str, parents: frozenset[tuple[int, int]]) -> None:
         for name in sorted(os.listdir(root + folder)):

@@ -11,6 +11,7 @@ from types import ModuleType
 
 from raycompile.jobs.job import HandwrittenBuild, Job, RejectedError, TritonBuild
 from raycompile.jobs.triton_hash import triton_hash
+from raycompile.system import digests
 from raycompile.workers import torch_stubs, triton_program
 from raycompile.workers.handler import BuildHandler, Setup
 
@@ -20,9 +21,11 @@ class TritonHandler(BuildHandler):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        from triton.runtime.cache import triton_key
+        from triton.runtime import cache
 
-        triton_key()  # Reads all of libtriton, which is better done before the first job.
+        # Triton's key reads all of libtriton, which would be half of each builder's start.
+        key = digests.once_a_machine(self.lasting_temp, setup.places.triton, (".py", ".so"), cache.triton_key)
+        cache.triton_key = lambda: key
         if not setup.with_torch:
             torch_stubs.install(setup.places.torch)
         helpers = importlib.import_module("torch._inductor.runtime.triton_helpers")

@@ -3,6 +3,8 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -109,6 +111,25 @@ def test_a_large_folder_is_read_again_only_after_a_change(tmp_path, monkeypatch)
     assert digests.of_folder(str(folder)) != first
 
 
+def test_workers_that_start_together_take_a_slow_digest_once(tmp_path):
+    (package := tmp_path / "package").mkdir()
+    (library := package / "it.so").write_text("first")
+    taken = []
+
+    def slow():
+        time.sleep(0.1)
+        taken.append(library.read_text())
+        return taken[-1]
+
+    def digest(_=None):
+        return digests.once_a_machine(tmp_path, str(package), (".so",), slow)
+
+    with ThreadPoolExecutor(4) as workers:
+        assert (list(workers.map(digest, range(4))), taken) == (["first"] * 4, ["first"])
+    library.write_text("later")
+    assert digest() == "later"
+
+
 def test_a_folder_with_too_many_files_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "MAX_FILES", 2)
     for name in "abc":
@@ -183,4 +204,4 @@ def test_whoever_changes_how_kernels_are_built_has_thought_of_stored_ones():
     """If the change can alter a binary, add a word to BUILD_FIXES. Then write the new digest here."""
     modules = ("cpp_build", "headers", "torch_stubs", "triton_build", "triton_program")
     sources = [(PACKAGE / "workers" / f"{it}.py").read_text() for it in modules]
-    assert digests.short(sources) == "db9c4bbe701acc5b2bda1556"
+    assert digests.short(sources) == "ef209b1a724dd8b8fc237dfb"
