@@ -178,6 +178,7 @@ def check_for_generating(graph: GraphModule) -> None:
     """Raises CompileHereError. What only describing or pickling the ATen graph shows is not checked here."""
     if any(map(reads_a_mesh, all_nodes(graph))):
         raise CompileHereError("graph_cannot_be_sent", "it reads a device mesh")
-    for target in filter(graph_facts.is_collective, (node.target for node in all_nodes(graph))):
-        if target.namespace == "symm_mem" or graph_facts.passes_may_read_the_rank():
-            raise CompileHereError("graph_cannot_be_sent", f"the code for {target} may depend on the rank")
+    collectives = [node.target for node in all_nodes(graph) if graph_facts.is_collective(node.target)]
+    uses_symmetric_memory = any(it.namespace == "symm_mem" for it in collectives)
+    if uses_symmetric_memory or (collectives and graph_facts.passes_may_read_the_rank()):
+        raise CompileHereError("graph_cannot_be_sent", "the code for its collectives may depend on the rank")
