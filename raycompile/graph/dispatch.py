@@ -6,6 +6,7 @@ that no actor can or will take, or load code whose kernels are built.
 
 import contextlib
 import functools
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -24,9 +25,14 @@ from raycompile.graph.remote.sent_job import SentJob
 from raycompile.graph.request import Request
 from raycompile.report import activity
 from raycompile.torch_api.types import Boxed
-from raycompile.tuning import gpu_lease
+from raycompile.tuning import early_gemms, gpu_lease
+
+log = logging.getLogger(__name__)
 
 _LONGEST_SLEEP_S = 0.5
+
+_before_backward: "weakref.WeakSet[Dispatch]" = weakref.WeakSet()
+"""Those whose forward code is in use, and that have backward code yet to load."""
 
 
 class Dispatch:
@@ -34,6 +40,7 @@ class Dispatch:
         self._call, self._may_send, self._early_jobs = call, may_send, early_jobs
         self._pieces: dict[Hashable, Piece] = {}
         self._news = threading.Event()
+        self._guesses: Iterator[Callable[[], None]] = iter(())
         self._idle_work: Iterator[Callable[[], None]] = iter(())
 
         # A backward graph's job outlasts the backend's call, and that call's compilation with it.
@@ -52,6 +59,7 @@ class Dispatch:
             self._pieces[key] = Piece(
                 self._call, requests[key], self._sender if is_sent else None, self._news.set, self._early_jobs
             )
+        self._guesses = early_gemms.for_linear_layers(requests[key].graph for key in new)
         self._idle_work = (call for key in new for call in library_warmup.calls(requests[key].graph))
         return [self._pieces[key] for key in requests]
 
@@ -75,6 +83,10 @@ class Dispatch:
                 stage.piece.finish(stage)
             elif not waits:
                 return False
+            elif start_backward_kernels():
+                continue
+            elif self._is_all_being_traced() and (guess := next(self._guesses, None)) is not None:
+                guess()
             elif (work := next(self._idle_work, None)) is not None:
                 with gpu_lease.paused(self._sender):
                     work()
@@ -86,11 +98,23 @@ class Dispatch:
     def result(self, piece: Piece) -> CompiledPiece:
         """Call this once the piece's forward stage is done."""
         assert piece.entry is not None
-        self._idle_work = iter(())
+        self._guesses = self._idle_work = iter(())
+        self._leave_for_later()
         backward = functools.partial(self._await_backward, piece) if piece.entry.compiled_bw else None
         return CompiledPiece(piece.entry, piece.prepared.aot_config, piece.forward.code, backward)
 
+    def follow_meanwhile(self) -> None:
+        """From outside the backend's call. An error is met again at the first ``backward()``."""
+        self._news.clear()
+        try:
+            with self._call.restored():
+                for piece in self._pieces.values():
+                    piece.follow()
+        except Exception:
+            log.debug("cannot start a backward graph's kernels ahead", exc_info=True)
+
     def cancel(self) -> None:
+        _before_backward.discard(self)
         for piece in self._pieces.values():
             piece.cancel()
         self._sender.builds.cancel_all()
@@ -122,7 +146,7 @@ class Dispatch:
         """Tracing comes first, since it gives actors more to do. A backward graph waits until needed."""
         possible = [it for it in self._on_the_way_to(stages) if it.piece.can_finish(it)]
         if here := [it for it in possible if it.job is None]:
-            return max(here, key=lambda it: (it.name == "trace", it.estimated_s))
+            return max(here, key=lambda it: (it.name == "trace", it.piece.has_slow_kernels, it.estimated_s))
         arrived = [it for it in self._open_stages() if it.job is not None and it.piece.can_finish(it)]
         for stage in (*possible, *arrived):
             if stage.job is not None and stage.job.has_its_kernels:
@@ -133,6 +157,7 @@ class Dispatch:
     def _await_backward(self, piece: Piece) -> Boxed:
         """Autograd's thread calls this, at the first ``backward()``."""
         if not piece.backward.is_done:
+            _before_backward.discard(self)
             compilation = self._call.compilation
             name = f"backward graph {self._call.compile_id or ''}".strip()
             with (
@@ -142,7 +167,16 @@ class Dispatch:
                 compilation.kept_open(),
             ):
                 self.work([piece.backward], waits=True)
+                self._leave_for_later()
         return piece.backward.code  # type: ignore[no-any-return]
+
+    def _leave_for_later(self) -> None:
+        if any(stage.job is not None for stage in self._open_stages()):
+            _before_backward.add(self)
+
+    def _is_all_being_traced(self) -> bool:
+        """If so, no actor has named a kernel yet."""
+        return all(stage.name == "trace" for stage in self._open_stages())
 
     def _on_the_way_to(self, stages: Sequence[Stage]) -> list[Stage]:
         """The open stages, less the backward graphs that are not among ``stages``."""
@@ -156,3 +190,19 @@ class Dispatch:
 
     def _queued_s(self) -> float:
         return max((it.piece.estimated_s for it in self._open_stages()), default=0.0)
+
+
+def start_backward_kernels() -> bool:
+    """For earlier graphs, whose actors have gone on meanwhile. Returns whether any had news."""
+    if not (_before_backward and compile_lock.acquire(blocking=False)):
+        return False
+    try:
+        with_news = [it for it in _before_backward if it.has_news]
+        for dispatch in with_news:
+            dispatch.follow_meanwhile()
+        return bool(with_news)
+    finally:
+        compile_lock.release()
+
+
+activity.after_each_compile.append(start_backward_kernels)  # A kernel's first launch counts as one too.

@@ -84,7 +84,7 @@ class Piece:
         self._call, self._sender, self._wake, self._early_jobs = call, sender, wake, early_jobs
         self._context = call.new_tracing_context()
         self._cuda_graphs = CudaGraphs.new()
-        self.estimated_s = request.estimated_s
+        self.estimated_s, self.has_slow_kernels = request.estimated_s, request.has_slow_kernels
         with tracing(self._context):
             self.prepared = entries.prepare(request.graph, request.inputs)
         self._request = request._replace(inputs=self.prepared.fake_inputs)

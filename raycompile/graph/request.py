@@ -35,6 +35,12 @@ class Request(NamedTuple):
         factor *= _TUNING_FACTOR if tunes_widely() else 1
         return compile_effort(all_steps(self.graph)) * _SECONDS_A_STEP * factor
 
+    @property
+    def has_slow_kernels(self) -> bool:
+        """A kernel that sorts, as for flex attention's block mask, can take ten seconds to build."""
+        names = (getattr(step.target, "__name__", step.target) for step in all_steps(self.graph))
+        return any(name in ("sort", "argsort") for name in names)
+
 
 class Linking(NamedTuple):
     """How a piece's code must fit its neighbours'. Numbers are positions among its inputs or outputs."""

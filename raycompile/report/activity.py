@@ -23,7 +23,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 
-after_each_compile: list[Callable[[], None]] = []
+after_each_compile: list[Callable[[], object]] = []
 
 
 def current_step() -> str:

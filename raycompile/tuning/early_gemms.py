@@ -1,26 +1,29 @@
 """Starts on a GEMM's candidates long before lowering comes to it.
 
-Those of a graph's first GEMMs are built during its passes, when cores are still idle. The backward graph's
-are tuned while the forward graph waits for its own. We lower each GEMM alone, as far as its candidates. The
-results are found later by content, so a wrong guess only wastes idle cores.
+Those of a graph's first GEMMs are built during its passes or while actors trace it, when cores are idle.
+The backward graph's are tuned while the forward graph waits for its own. We lower each GEMM alone, as far as
+its candidates. The results are found later by content, so a wrong guess only wastes idle cores.
 """
 
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from raycompile.compilation import context
 from raycompile.compilation.context import bound
-from raycompile.torch_api.hook import Hook
-from raycompile.torch_api.traits import tunes_widely
+from raycompile.torch_api.hook import Hook, are_installed
+from raycompile.torch_api.traits import all_steps, tunes_widely
 from raycompile.tuning import templates
 from raycompile.tuning.templates import Ahead
 
@@ -68,6 +71,29 @@ def _compile_traced(
         for gemm in gemms[:_MOST_BEFORE_PASSES]:
             _pretune(Ahead.BUILDS, *gemm)
     return original(state, capture, *args, **kwargs)
+
+
+def for_linear_layers(graphs: Iterable[GraphModule]) -> Iterator[Callable[[], None]]:
+    """Each call starts the builds for one GEMM that these graphs of Dynamo's will probably have."""
+    if (config.max_autotune or config.max_autotune_gemm) and are_installed([*HOOKS, *templates.HOOKS]):
+        steps = (step for graph in graphs for step in all_steps(graph))
+        gemms = dict.fromkeys(_as_gemm(it) for it in steps if it.target is torch.nn.functional.linear)
+        for gemm in [it for it in gemms if it and _survives_passes(*it)][:_MOST_BEFORE_PASSES]:
+            yield functools.partial(_pretune, Ahead.BUILDS, *gemm)
+
+
+def _as_gemm(linear: Node) -> Any:
+    """In the form that ``_gemms`` gives, or None."""
+    result, source, *_ = (it.meta.get("example_value") for it in (linear, *linear.all_input_nodes))
+    for it in (result, source):
+        if type(it) is not FakeTensor or not it.is_cuda or it._has_symbolic_sizes_strides or it.dim() < 2:
+            return None
+    rows, inner, columns = math.prod(result.shape[:-1]), source.shape[-1], result.shape[-1]
+    forms: list[Any] = [((rows, inner), (inner, 1)), ((inner, columns), (1, inner))]
+    operator = torch.ops.aten.mm.default
+    if len(linear.all_input_nodes) > 2:
+        operator, forms = torch.ops.aten.addmm.default, [((columns,), (1,)), *forms]
+    return operator, tuple((*it, result.dtype, result.device) for it in forms)
 
 
 def _survives_passes(operator: Any, inputs: Any) -> bool:

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import raycompile
-from raycompile.graph import dispatch, idle_setup, library_warmup
+from raycompile.graph import dispatch, idle_setup, library_warmup, piece
+from raycompile.graph.remote.sent_job import SentJob
 from raycompile.settings import resolve
 from tests.support import kernels
+from tests.support.pieces import Stack, residual, without_codegen
 
 pytestmark = pytest.mark.any_torch
 
@@ -66,3 +68,40 @@ def test_the_wait_is_filled_with_what_the_first_step_would_do(monkeypatch):
     torch.compile(kernels.pointwise, backend="raycompile")(torch.randn(8))
     assert (done, len(idle_setup._steps)) == (["libraries", "set-up"], 1)
     assert raycompile.stats().graphs_remote == 1
+
+
+@pytest.mark.usefixtures("traced_only")
+def test_a_piece_that_sorts_is_traced_before_larger_ones(monkeypatch):
+    def layer(stack, index, x):
+        x = x.argsort().float() if index == 0 else x
+        for _ in range(4):
+            x = residual(stack, index, x)
+        return x
+
+    sorts, trace = [], piece.trace
+    monkeypatch.setattr(piece, "trace", lambda it, *rest: sorts.append("sort" in it.code) or trace(it, *rest))
+    without_codegen(Stack(layer))(torch.randn(4, 8))
+    assert sorts == [True] + [False] * max(1, len(sorts) - 1)
+
+
+@pytest.mark.usefixtures("on_cluster", "every_graph_is_sent")
+def test_a_late_backward_graphs_kernels_start_during_the_next_compile(monkeypatch):
+    late, follow = [], SentJob.follow
+
+    def overlook_the_backward(job, starts_kernels):
+        if job.job.build.stage == "backward":
+            late.append(job)
+        else:
+            follow(job, starts_kernels)
+
+    x = torch.randn(8, requires_grad=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(SentJob, "follow", overlook_the_backward)
+        y = torch.compile(lambda x: x.sin() * 3, backend="raycompile")(x)
+    late[0].build.result(120)
+    late[0]._wake()
+    assert late[0]._kernel_work == []
+    torch.compile(kernels.pointwise, backend="raycompile")(y.detach())
+    assert len(late[0]._kernel_work) == 1
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 3 * x.cos())
+    assert (raycompile.stats().graphs_ahead, raycompile.stats().fallback_reasons) == (1, {})

@@ -11,8 +11,9 @@ import torch
 from torch._inductor.fx_passes import pad_mm
 
 import raycompile
+from raycompile.graph import dispatch
 from raycompile.graph.remote.sent_job import SentJob
-from raycompile.tuning import answers, padding
+from raycompile.tuning import answers, candidates, padding
 from tests.support import fake_gpu, kernels
 from tests.support.checks import assert_same_code
 from tests.support.cluster import send
@@ -170,3 +171,25 @@ def test_whether_to_pad_is_timed_here_once(code_of, monkeypatch, padding_is_fast
         {},
         None,
     )
+
+
+@pytest.mark.parametrize("has_bias", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_candidates_of_linear_layers_are_built_while_an_actor_traces(timing_log, monkeypatch, has_bias):
+    def model(x, up, down, bias):
+        bias = bias if has_bias else None
+        x = torch.nn.functional.linear(x, up, bias).view(2, 64, 4, 32).sum(2)
+        return torch.nn.functional.linear(x, down, bias).relu()
+
+    hashes, start = {True: set(), False: set()}, candidates.start
+
+    def note(compilation, name, request, is_early=False):
+        candidate = start(compilation, name, request, is_early)
+        hashes[is_early] |= {candidate.binary.hash} if candidate.binary else set()
+        return candidate
+
+    monkeypatch.setattr(candidates, "start", note)
+    monkeypatch.setattr(dispatch.Dispatch, "_is_all_being_traced", lambda _: True)  # However quick that is.
+    shapes = (2, 64, 64), (128, 64), (128, 32), (128,)
+    fake_gpu.compile_only(model, *shapes, dtype=torch.float16, options=TUNING)
+    assert raycompile.stats().graphs_remote == 1
+    assert hashes[True] == hashes[False] != set()
