@@ -38,7 +38,7 @@ from raycompile.system.processes import start_thread
 log = logging.getLogger(__name__)
 
 _SHUT_DOWN = fallback.FallbackCause("shut_down", "raycompile was shut down during a compile")
-_PREPARED_BUILDERS = 2  # A pointwise kernel has two configs.
+_PREPARED_BUILDERS = 4  # Enough for the kernels of one layer.
 _TICK_S = 0.1
 _REPORT_S = 0.5
 _KEEP_BUILDERS_S = 20.0

@@ -40,7 +40,7 @@ class ClusterConnection:
         """The cause of the last failure, until the cluster answers again."""
 
         self.is_absent = False
-        """There is none, and none is worth starting. The sidecar serves only the store."""
+        """There is none, and none is worth starting so far. The sidecar serves only the store."""
 
         self.was_ever_up = False
 
@@ -84,6 +84,8 @@ class ClusterConnection:
         for notice in notices:
             if isinstance(notice, NoClusterFound) and not notice.starts_one:
                 self.is_absent, self.down_because = True, "there is none, and this host has no core to spare"
+            elif isinstance(notice, NoClusterFound) and self.is_absent:
+                self.is_absent, self.down_because = False, None
             elif isinstance(notice, Status):
                 if self.status is None:
                     self.up_since = self._heard_at

@@ -63,12 +63,12 @@ _has_compiled = False
 
 @contextlib.contextmanager
 def noting_first_compile(settings: Settings, store: StoreClient) -> Iterator[None]:
-    """Around each compile. After the first, the program needs no head start, now or in its later runs."""
+    """Around each compile. From the first on, the program needs no head start, now or in its later runs."""
     global _has_compiled
     mark = None if _has_compiled else of_program(settings, store)
-    yield
     if not _has_compiled:
-        _has_compiled = True
         program.head_start().knock()
+    yield
+    _has_compiled = True
     if mark is not None:
         mark.set()

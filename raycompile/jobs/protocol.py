@@ -69,6 +69,9 @@ class StartWorkers:
     header: Job | None = None
     """A job that precompiles the header for the coming jobs. It runs on each node with a worker."""
 
+    is_worth_a_cluster: bool = False
+    """Whether a private instance is to start for them even on a host with few cores."""
+
 
 @dataclass(frozen=True)
 class Submit:
@@ -208,6 +211,7 @@ class NoClusterFound:
     """No cluster was named or found."""
 
     starts_one: bool
+    """On a host with few cores, the notice comes again with True once there is enough work."""
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,11 @@ def has_spare_cores() -> bool:
     return cores_per_rank() * ranks_here() >= SPARE_FROM_CORES
 
 
+def has_few_cores() -> bool:
+    """For a lone process: whether Ray's start would take more from a small compile than actors give back."""
+    return not has_other_ranks() and cores_per_rank() < 2 * SPARE_FROM_CORES
+
+
 def job_identity() -> str:
     """The same for all ranks of a job, and empty for a lone process. A later job may have it again."""
     if (_number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS") or 1) == 1:

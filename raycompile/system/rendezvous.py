@@ -59,11 +59,13 @@ class Rendezvous:
                 listener.listen(socket.SOMAXCONN)
                 start(listener.fileno())
 
-    def knock(self) -> None:
-        """Connect and leave, if there is a helper."""
+    def knock(self) -> bool:
+        """Connect and leave. Returns whether there is a helper."""
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
             connection.setblocking(False)
             connection.connect(self._name)
+            return True
+        return False
 
 
 def is_same_user(connection: socket.socket) -> bool:

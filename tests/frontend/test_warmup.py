@@ -108,3 +108,11 @@ def test_it_ends_with_a_program_that_never_compiles(start_program):
     user, helper, _ = start_program("variable")
     user.communicate("")
     eventually(lambda: not is_alive(helper), 10)
+
+
+@pytest.mark.slow
+def test_it_ends_at_once_if_the_program_begins_to_compile_first(start_program):
+    user, helper, _ = start_program("named")
+    print("go", file=user.stdin, flush=True)
+    eventually(lambda: not is_alive(helper), 10)
+    assert user.poll() is None

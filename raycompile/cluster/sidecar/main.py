@@ -21,7 +21,8 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from raycompile.cluster.sidecar.connect import Connection
+from raycompile.cluster.sidecar import private_instance
+from raycompile.cluster.sidecar.connect import Connection, release
 from raycompile.cluster.sidecar.discovery import NoClusterError
 from raycompile.cluster.sidecar.store_access import StoreAccess
 from raycompile.jobs import archive
@@ -88,6 +89,8 @@ class Sidecar:
         self._installers = ThreadPoolExecutor(4)
         self._cluster: Connection | None = None
         self._is_needed = threading.Event()
+        self._has_much_work = threading.Event()
+        self._may_start = threading.Event()
         self._is_private: Future[bool] = Future()
         self._prepared: set[object] = set()
 
@@ -109,14 +112,28 @@ class Sidecar:
 
     def _on_found(self, cluster: ClusterSpec, is_private: bool) -> None:
         """Put off starting a private instance until a request comes that the store cannot answer."""
-        # With no core to spare, Ray's start would slow the compile that it is meant to help.
-        may_start = cluster.address is not None or cluster.insists or machine.has_spare_cores()
-        if is_private and cluster.address is None:
-            self._notify([NoClusterFound(may_start)])
         self._is_private.set_result(is_private)
-        if is_private:
-            self._store.use_head(None)
-            (self._is_needed if may_start else threading.Event()).wait()
+        if not is_private:
+            return
+        self._store.use_head(None)
+        if cluster.address is None:
+            if not cluster.insists:
+                self._wait_until_ray_pays()
+            self._notify([NoClusterFound(starts_one=True)])
+        self._may_start.set()
+        self._is_needed.wait()
+
+    def _wait_until_ray_pays(self) -> None:
+        """With few cores, Ray's start would slow a small compile. With none to spare, it would slow any."""
+        if not machine.has_spare_cores():
+            pays = threading.Event()
+        elif machine.has_few_cores() and not private_instance.is_running(release()):
+            pays = self._has_much_work
+        else:
+            return
+        if not pays.is_set():
+            self._notify([NoClusterFound(starts_one=False)])
+            pays.wait()
 
     def _need_the_cluster(self) -> None:
         self._is_needed.set()
@@ -166,6 +183,8 @@ class Sidecar:
                     if isinstance(request, Submit):
                         self._submits[request.ticket] = request
                     elif isinstance(request, StartWorkers):
+                        if request.is_worth_a_cluster:
+                            self._has_much_work.set()
                         self._is_private.add_done_callback(partial(self._prepare_if_here, request))
                     elif isinstance(request, Cancel):
                         self._submits.pop(request.ticket, None)
@@ -185,7 +204,16 @@ class Sidecar:
         if request.header is not None:
             build_aside(request.header)
         elif request.toolchain.kind == "graph":
-            threading.Thread(target=_hold_template, args=[request.toolchain], daemon=True).start()
+            threading.Thread(target=self._hold_template, args=[request.toolchain], daemon=True).start()
+
+    def _hold_template(self, toolchain: Toolchain) -> None:
+        """Until the graph actors have taken over."""
+        self._may_start.wait()
+        with (
+            contextlib.suppress(OSError, MismatchError),
+            contextlib.closing(Template(toolchain, PRIVATE_NODE)),
+        ):
+            time.sleep(_HOLD_TEMPLATE_S)
 
     def _serve(self, call: Call) -> bool:
         """Answer the call if it is a question for the store. Returns whether it was."""
@@ -337,12 +365,6 @@ class Sidecar:
                 outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=detail)
         self._submits.pop(finished.ticket, None)
         self._notify([replace(finished, outcome=outcome, archive=None)])
-
-
-def _hold_template(toolchain: Toolchain) -> None:
-    """Until the graph actors have taken over."""
-    with contextlib.suppress(OSError, MismatchError), contextlib.closing(Template(toolchain, PRIVATE_NODE)):
-        time.sleep(_HOLD_TEMPLATE_S)
 
 
 def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:

@@ -53,6 +53,10 @@ def use_private_environment() -> None:
     os.environ.update(RAY_ENV)
 
 
+def is_running(release: str) -> bool:
+    return Rendezvous(release).knock()
+
+
 class Lease:
     """Keeps the private instance alive for as long as this process lives."""
 

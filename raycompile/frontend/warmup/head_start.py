@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import sys
+import threading
 import time
 
 from raycompile import settings as all_settings
@@ -44,16 +45,16 @@ def _request(settings: Settings) -> None:
 
 
 def main(fd: int) -> None:
-    """Runs until the program has ended, or has compiled something."""
+    """Runs until the program has ended, or has begun to compile."""
     pid, sys.orig_argv, chosen = json.loads(os.environ.pop(_REQUEST_VARIABLE))
     (listener := socket.socket(fileno=fd)).set_inheritable(False)
-    start_thread("raycompile-head-start", functools.partial(_exit_when_over, pid, listener))
+    has_asked = threading.Event()
+    start_thread("raycompile-head-start", functools.partial(_exit_when_over, pid, listener, has_asked))
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Our own entry point would ask for a head start again.
     import torch
 
     from raycompile.compilation import marks
     from raycompile.compilation.compilation import Compilation
-    from raycompile.frontend import features
     from raycompile.frontend.warmup.moments import Warmup
 
     warmup = Warmup(compilation := Compilation(settings := Settings(**chosen)))
@@ -62,16 +63,16 @@ def main(fd: int) -> None:
         return
     gpu = 0 if torch.cuda.is_available() else None  # Reading its properties makes no context.
     while True:
-        warmup.before_tracing(gpu)
-        features.install()
-        warmup.with_inductor_imported(gpu is not None)
+        warmup.while_the_program_loads(gpu)
+        has_asked.set()
         time.sleep(_RENEW_S)
 
 
-def _exit_when_over(pid: int, listener: socket.socket) -> None:
+def _exit_when_over(pid: int, listener: socket.socket, has_asked: threading.Event) -> None:
+    """The program knocks as its first compile begins. If that is sooner, it asks for the actors itself."""
     deadline = time.monotonic() + _LONGEST_S
     while is_running(pid) and time.monotonic() < deadline:
         if select.select([listener], [], [], _POLL_S)[0]:
             listener.accept()[0].close()
-            deadline = min(deadline, time.monotonic() + _AFTER_FIRST_COMPILE_S)
+            deadline = min(deadline, time.monotonic() + _AFTER_FIRST_COMPILE_S * has_asked.is_set())
     os._exit(0)

@@ -19,7 +19,7 @@ def _generate(
 ) -> object:
     """Inductor calls this when no cache has the graph, so workers are sure to be needed."""
     if (compilation := context.current()) is not None:
-        Warmup(compilation).with_inductor_imported(uses_gpu(example_inputs))
+        Warmup(compilation).before_generating(uses_gpu(example_inputs))
     return original(gm, example_inputs, *args, **kwargs)
 
 

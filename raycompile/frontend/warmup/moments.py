@@ -13,6 +13,7 @@ from torch.utils._triton import has_triton_package
 
 from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.marks import Mark
+from raycompile.frontend import features
 from raycompile.graph.remote import actors_toolchain
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import WARM_WORKERS, StartWorkers
@@ -53,10 +54,25 @@ class Warmup:
         self.first_layers: FirstLayers | None = None
 
     @_only_a_hint()
+    def while_the_program_loads(self, gpu: int | None) -> None:
+        """In the process that gives the head start, again and again."""
+        if gpu is None:
+            features.install()
+        elif has_triton_package():
+            from raycompile.frontend.warmup import triton
+
+            self._start(actors_toolchain.describe(gpu), _FIRST_GRAPH_ACTORS, is_worth_a_cluster=True)
+            triton.start_for_gpu()
+        self.with_inductor_imported(gpu is not None)
+
+    @_only_a_hint()
     def before_tracing(self, gpu: int | None) -> None:
-        """As the program starts, and as Dynamo begins a frame. Graph actors take the longest to start."""
+        """As Dynamo begins a frame. Graph actors take the longest to start."""
         if gpu is not None and machine.has_spare_cores():
-            self._start(actors_toolchain.describe(gpu), _FIRST_GRAPH_ACTORS)
+            with config.patch(self._options):
+                self._start(
+                    actors_toolchain.describe(gpu), _FIRST_GRAPH_ACTORS, is_worth_a_cluster=tunes_widely()
+                )
         if has_triton_package() and not self.compilation.is_serial:
             from raycompile.frontend.warmup import triton
 
@@ -64,7 +80,7 @@ class Warmup:
 
     @_only_a_hint()
     def with_inductor_imported(self, is_for_gpu: bool) -> None:
-        """Just after that, and again for a graph that no cache has."""
+        """Just after that. For a GPU it needs none of Inductor's slow modules."""
         if self.compilation.is_serial or (is_for_gpu and not has_triton_package()):
             return
         with config.patch(self._options):
@@ -94,8 +110,9 @@ class Warmup:
             with config.patch(self._options):
                 placement.check_process(self.compilation)
             is_always_cut = self.compilation.settings.pieces == "on"
-            count = max(GRAPH_ACTORS_AT.values()) if is_always_cut else GRAPH_ACTORS_AT[nodes]
-            self._start(actors_toolchain.describe(current_gpu()), count)
+            size = max(GRAPH_ACTORS_AT) if is_always_cut else nodes
+            toolchain = actors_toolchain.describe(current_gpu())
+            self._start(toolchain, GRAPH_ACTORS_AT[size], is_worth_a_cluster=size == max(GRAPH_ACTORS_AT))
 
     @_only_a_hint()
     def after_the_first_layers(self, tracer: object) -> None:
@@ -111,16 +128,27 @@ class Warmup:
             return
         with config.patch(self._options):
             compilation.store.waits_for_start = tunes_widely()
-        if not compilation.store.waits_for_start and settings.fallback and has_triton_package():
-            from raycompile.kernels import triton_jobs
+        if not compilation.store.waits_for_start:
+            self._prepare_local_builders()
 
-            compilation.builds.client.prepare_local_builders(triton_jobs.toolchain())
+    @_only_a_hint()
+    def before_generating(self, is_for_gpu: bool) -> None:
+        """No cache has the graph, and this process is to generate its code."""
+        self.with_inductor_imported(is_for_gpu)
+        if is_for_gpu and not (self.compilation.is_serial or self.compilation.settings.worker_wait_s):
+            self._prepare_local_builders()
 
     @_only_a_hint()
     def as_the_frame_ends(self) -> None:
         """Also after an error."""
         if self.first_layers is not None:
             self.first_layers.jobs.cancel()
+
+    def _prepare_local_builders(self) -> None:
+        if self.compilation.settings.fallback and has_triton_package():
+            from raycompile.kernels import triton_jobs
+
+            self.compilation.builds.client.prepare_local_builders(triton_jobs.toolchain())
 
     def _prepare_triton(self) -> None:
         from raycompile.frontend.warmup import triton
@@ -136,10 +164,17 @@ class Warmup:
                 notice, client = gpu_lease.advance_notice(), self.compilation.builds.client
                 self._unless_marked(lambda: client.call(notice))
 
-    def _start(self, toolchain: Toolchain, count: int = 0, header: Job | None = None) -> None:
+    def _start(
+        self,
+        toolchain: Toolchain,
+        count: int = 0,
+        header: Job | None = None,
+        is_worth_a_cluster: bool = False,
+    ) -> None:
         if not self.compilation.is_serial:
             count = count or WARM_WORKERS * (2 if tunes_widely() else 1)
-            request = StartWorkers(toolchain, min(count, self.compilation.settings.max_workers), header)
+            count = min(count, self.compilation.settings.max_workers)
+            request = StartWorkers(toolchain, count, header, is_worth_a_cluster)
             client = self.compilation.builds.client
             self._unless_marked(lambda: client.warm(request))
 

@@ -184,3 +184,31 @@ print(raycompile.stats().fallback_reasons, raycompile.stats().cache_hits)
     env = plain_env | {"XDG_CACHE_HOME": str(tiny_jobs.folder)}
     done = subprocess.run(script, env=env, capture_output=True, text=True, timeout=120)
     assert (done.stdout, done.stderr) == ("{'no_spare_core': 1} 1\n", "")
+
+
+def test_a_host_with_few_cores_starts_one_only_for_much_work_and_then_shares_it(tiny_jobs, plain_env):
+    (tiny_jobs.folder / "sitecustomize.py").write_text(
+        "from raycompile.system import machine\nmachine.cores_per_rank = lambda: 4"
+    )
+    script = tiny_jobs.script("""
+from raycompile.client.client import Client
+from raycompile.jobs.protocol import StartWorkers
+from raycompile.jobs.questions import Claim
+client = registry.client_for(Settings().cluster)
+client.warm(StartWorkers(tiny_jobs.toolchain, 1))
+assert client.call(Claim("a tuning decision")).exception(30)
+assert answer(tiny_jobs.submit(1, fallback=True)) == 1
+assert [it.children() for it in sidecars()] == [[]]
+
+client.warm(StartWorkers(tiny_jobs.toolchain, 1, is_worth_a_cluster=True))
+eventually(lambda: client.status and client.status.workers.get(tiny_jobs.toolchain), 100)
+assert answer(tiny_jobs.submit(2, fallback=True)) == 2
+print(raycompile.stats().fallback_reasons, raycompile.stats().compiled_remote)
+
+(another := Client(Settings().cluster)).warm(StartWorkers(tiny_jobs.toolchain, 1))
+eventually(lambda: another.is_up)
+another.close(10)
+""")
+    env = plain_env | {"PYTHONPATH": str(tiny_jobs.folder)}
+    done = subprocess.run(script, env=env, capture_output=True, text=True, timeout=200)
+    assert (done.stdout, done.stderr) == ("{'no_spare_core': 1} 1\n", "")
