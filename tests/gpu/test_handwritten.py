@@ -1,6 +1,9 @@
 """Kernels that the program launches itself, on a real GPU."""
 
+import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -20,6 +23,13 @@ def _double_and_sum(x, total, n, BLOCK: tl.constexpr):
     tl.atomic_add(total, tl.sum(values))
 
 
+def new_autotuner():
+    configs = [triton.Config({"BLOCK": 2**it}) for it in range(5, 11)]
+    tuner = triton.autotune(configs, ["n"], restore_value=["x"], reset_to_zero=["total"])
+    kernel = tuner(triton.jit(_double_and_sum.fn))
+    return lambda x, total: kernel[lambda it: (triton.cdiv(len(x), it["BLOCK"]),)](x, total, len(x))
+
+
 @pytest.fixture
 def new_node(on_cluster, new_machine, monkeypatch, tmp_path_factory):
     """Returns a function that launches an autotuner which has loaded nothing."""
@@ -28,10 +38,7 @@ def new_node(on_cluster, new_machine, monkeypatch, tmp_path_factory):
         new_machine()
         monkeypatch.setenv("TRITON_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("triton")))
         raycompile.enable()
-        configs = [triton.Config({"BLOCK": 2**it}) for it in range(5, 11)]
-        tuner = triton.autotune(configs, ["n"], restore_value=["x"], reset_to_zero=["total"])
-        kernel = tuner(triton.jit(_double_and_sum.fn))
-        return lambda x, total: kernel[lambda it: (triton.cdiv(len(x), it["BLOCK"]),)](x, total, len(x))
+        return new_autotuner()
 
     return start
 
@@ -64,3 +71,27 @@ def test_a_first_launch_during_a_capture(new_node):
         triton.jit(_double_and_sum.fn)[(1,)](x, total, 64, 64)
     graph.replay()
     assert (total.item(), raycompile.stats().compiled_remote) == (128, 1)
+
+
+RANK = """
+import json, raycompile
+from tests.gpu.test_handwritten import check, new_autotuner
+raycompile.enable()
+check(new_autotuner())
+print(json.dumps(vars(raycompile.stats())))
+"""
+
+
+def test_four_processes_on_one_gpu_build_each_config_once(cluster, tmp_path):
+    env = os.environ | {"RAYCOMPILE_ADDRESS": cluster.address, "RAYCOMPILE_FALLBACK": "0"}
+    env |= {"RAYCOMPILE_WORKER_WAIT_S": "120", "TORCH_COMPILE_CACHE_KEY_TAG": tmp_path.name}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", RANK],
+            env=env | {"TRITON_CACHE_DIR": f"{tmp_path}/{rank}"},
+            stdout=subprocess.PIPE,
+        )
+        for rank in range(4)
+    ]
+    stats = [json.loads(it.communicate()[0]) for it in ranks]
+    assert [sum(it[name] for it in stats) for name in ("compiled_remote", "compiled_local")] == [6, 0]

@@ -112,28 +112,25 @@ class Sidecar:
 
     def _on_found(self, cluster: ClusterSpec, is_private: bool) -> None:
         """Put off starting a private instance until a request comes that the store cannot answer."""
+        is_by_default = is_private and cluster.address is None
+        awaited = self._needed_for_a_start() if is_by_default and not cluster.insists else None
+        if is_by_default:
+            self._notify([NoClusterFound(starts_one=awaited is None)])
         self._is_private.set_result(is_private)
-        if not is_private:
-            return
-        self._store.use_head(None)
-        if cluster.address is None:
-            if not cluster.insists:
-                self._wait_until_ray_pays()
-            self._notify([NoClusterFound(starts_one=True)])
-        self._may_start.set()
-        self._is_needed.wait()
+        if is_private:
+            self._store.use_head(None)
+            if awaited is not None:
+                awaited.wait()
+                self._notify([NoClusterFound(starts_one=True)])
+            self._may_start.set()
+            self._is_needed.wait()
 
-    def _wait_until_ray_pays(self) -> None:
+    def _needed_for_a_start(self) -> threading.Event | None:
         """With few cores, Ray's start would slow a small compile. With none to spare, it would slow any."""
         if not machine.has_spare_cores():
-            pays = threading.Event()
-        elif machine.has_few_cores() and not private_instance.is_running(release()):
-            pays = self._has_much_work
-        else:
-            return
-        if not pays.is_set():
-            self._notify([NoClusterFound(starts_one=False)])
-            pays.wait()
+            return threading.Event()
+        has_reason = self._has_much_work.is_set() or private_instance.is_running(release())
+        return self._has_much_work if machine.has_few_cores() and not has_reason else None
 
     def _need_the_cluster(self) -> None:
         self._is_needed.set()
