@@ -209,6 +209,7 @@ print(raycompile.stats().fallback_reasons, raycompile.stats().compiled_remote)
 eventually(lambda: another.is_up)
 another.close(10)
 """)
-    env = plain_env | {"PYTHONPATH": str(tiny_jobs.folder)}
+    # A job of its own does not find another test's instance.
+    env = plain_env | {"PYTHONPATH": str(tiny_jobs.folder), "SLURM_JOB_ID": str(os.getpid())}
     done = subprocess.run(script, env=env, capture_output=True, text=True, timeout=200)
     assert (done.stdout, done.stderr) == ("{'no_spare_core': 1} 1\n", "")
