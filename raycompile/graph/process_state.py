@@ -12,6 +12,7 @@ import torch
 import torch.fx.experimental._config
 from torch._inductor import config
 
+from raycompile.graph import op_templates
 from raycompile.torch_api import torch_flags
 
 _CONFIGS = (
@@ -131,10 +132,12 @@ class ProcessState:
 
     modes: ThreadModes
     switches: Switches
+    op_patches: tuple[op_templates.Patch, ...] = ()
 
     @classmethod
     def capture(cls) -> "ProcessState":
-        return cls([_options(module) for module in _CONFIGS], ThreadModes.capture(), Switches.capture())
+        options = [_options(module) for module in _CONFIGS]
+        return cls(options, ThreadModes.capture(), Switches.capture(), op_templates.capture())
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -146,5 +149,6 @@ class ProcessState:
                 own = _options(module)
                 changed = {name: it for name, it in options.items() if name in own and own[name] != it}
                 stack.enter_context(module.patch(changed))
+            stack.enter_context(op_templates.applied(self.op_patches))
             stack.enter_context(self.modes.restored())
             yield

@@ -25,6 +25,7 @@ from torch.utils._triton import has_triton_package
 
 from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation, FeatureState
+from raycompile.graph import op_templates
 from raycompile.graph.caching import registered
 from raycompile.graph.caching.fingerprint import (
     Fingerprint,
@@ -99,7 +100,7 @@ class _Scan(FeatureState):
         # torch's key has the uuid() of a pass, which vouches for whatever the fingerprint cannot cover.
         passes = [(it.place, fingerprint(it.code).digest) for it in registered.in_options()]
         names = digests.short((registered.lowerings_by_name(), registered.renamed_functions()))
-        return passes, names, self.fingerprints, registered.replaced_kernels()
+        return passes, names, self.fingerprints, registered.replaced_kernels(), op_templates.capture()
 
 
 def additions(compilation: Compilation) -> list[Addition]:

@@ -17,6 +17,7 @@ from torch._inductor.pattern_matcher import PatternEntry, PatternMatcherPass
 from torch._inductor.virtualized import V
 from torch._library.utils import get_layout_constraint_tag
 
+from raycompile.graph import op_templates
 from raycompile.graph.caching.fingerprint import (
     Fingerprint,
     check_covered,
@@ -73,7 +74,7 @@ def is_users_operator(target: object) -> bool:
 
 
 def find() -> list[Addition]:
-    """All that a graph of torch's own operators could reach, in the same order in every process."""
+    """All that a graph of torch's own operators could reach and an actor lacks, in a fixed order."""
     common.init_backend_registration()
     found = [
         Addition(f"{label} {name}", value)
@@ -84,7 +85,8 @@ def find() -> list[Addition]:
         and holds_users_code(value)
         and not is_users_operator(name)
     ]
-    return sorted((it for it in found if it.place not in _HARMLESS_PATCHES), key=lambda it: it.place)
+    left_out = {*_HARMLESS_PATCHES, *map(op_templates.place_of, op_templates.capture())}
+    return sorted((it for it in found if it.place not in left_out), key=lambda it: it.place)
 
 
 def patched_callee(function: object) -> str | None:
