@@ -88,7 +88,7 @@ class Dispatch:
             elif self._is_all_being_traced() and (guess := next(self._guesses, None)) is not None:
                 guess()
             elif (work := next(self._idle_work, None)) is not None:
-                with gpu_lease.paused(self._sender):
+                with gpu_lease.paused(self._sender), activity.step("warming up cuBLAS and cuDNN"):
                     work()
             elif not idle_setup.do_next(self._queued_s()):
                 self.hurry(stages)

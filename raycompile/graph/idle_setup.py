@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from raycompile.report import activity
+
 # An actor reports no kernel for the first seconds of a graph that takes this long.
 _LONG_S = 15.0
 
@@ -50,6 +52,7 @@ def do_next(awaited_s: float) -> bool:
     """False if no step is left that fits."""
     if not _steps or _steps[0][0] > awaited_s:
         return False
-    with contextlib.suppress(Exception):  # Inductor repeats this step, and raises the error itself.
+    # Inductor repeats a step that fails, and raises the error itself.
+    with contextlib.suppress(Exception), activity.step("setting up"):
         _steps.pop(0)[1]()
     return True

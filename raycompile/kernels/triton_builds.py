@@ -26,6 +26,7 @@ before_compile: ContextVar[Callable[[CompileCall], None] | None] = ContextVar(
 class Binary(NamedTuple):
     """One kernel in one config, built or on its way."""
 
+    config: TritonConfig
     hash: str
 
     entry: str
@@ -68,17 +69,17 @@ def start(
         if call.is_cached()
         else compilation.builds.submit(triton_jobs.job(call), destination, priority, is_candidate_build.get())
     )
-    return Binary(call.hash, destination.folder, build)
+    return Binary(config, call.hash, destination.folder, build)
 
 
 def start_all(
     compilation: Compilation, kernel: CachingAutotuner, configs: Iterable[TritonConfig], priority: Priority
-) -> list[Build]:
+) -> list[Binary]:
     """Start the builds that ``kernel`` lacks for these configs. Errors show when it is loaded."""
-    builds = []
+    binaries = []
     for config in configs if can_send(compilation, kernel) else ():
         try:
-            builds.append(start(compilation, kernel, config, priority).build)
+            binaries.append(start(compilation, kernel, config, priority))
         except Exception:
             log.debug("cannot make a job of %s", config, exc_info=True)
-    return [build for build in builds if build is not None]
+    return binaries

@@ -18,7 +18,7 @@ from raycompile.compilation.compilation import SERIAL, Compilation
 from raycompile.compilation.context import bound
 from raycompile.compilation.futures import KernelFuture, PromotableFuture, is_candidate_build, wait_for
 from raycompile.jobs.protocol import Priority
-from raycompile.kernels import triton_builds, triton_calls, triton_jobs
+from raycompile.kernels import halved_blocks, triton_builds, triton_calls, triton_jobs
 from raycompile.kernels.triton_builds import before_compile, capture
 from raycompile.kernels.triton_calls import CompileCall
 from raycompile.report.counters import counters
@@ -39,7 +39,9 @@ def owner(kernel: CachingAutotuner) -> Compilation | None:
 
 def submit_kernel(compilation: Compilation, kernel: CachingAutotuner) -> KernelFuture:
     configs = kernel.configs or ()
-    builds = triton_builds.start_all(compilation, kernel, configs, Priority.NEEDED)
+    binaries = triton_builds.start_all(compilation, kernel, configs, Priority.NEEDED)
+    halved_blocks.watch(compilation, kernel, binaries)
+    builds = [it.build for it in binaries if it.build is not None]
     return KernelFuture(compilation, kernel, builds, len(configs))
 
 
@@ -130,6 +132,7 @@ def _new_kernel(
 
 def _precompile_configs(original: Callable[[Any], None], kernel: CachingAutotuner) -> None:
     """Every kernel passes through here as it is loaded. It builds the configs one after another."""
+    halved_blocks.start_for_those_built()
     compilation = owner(kernel)
     if compilation is not None and not kernel.compile_results and len(kernel.configs or ()) > 1:
         triton_builds.start_all(compilation, kernel, kernel.configs, Priority.AWAITED)

@@ -2,11 +2,14 @@
 
 import json
 import signal
+import subprocess
 from concurrent.futures import Future
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
+import triton
 from torch._dynamo.utils import counters as torch_counters
 from torch._inductor.async_compile import AsyncCompile, CompiledTritonKernels
 from torch._inductor.codecache import LambdaFuture
@@ -14,7 +17,9 @@ from torch._inductor.scheduler import Scheduler
 
 import raycompile
 from raycompile.client.client import Client
+from raycompile.jobs.protocol import Priority
 from raycompile.jobs.questions import Fetch
+from raycompile.kernels import halved_blocks
 from tests.support.checks import assert_all_built_by_actors
 from tests.support.cluster import eventually, named, send
 from tests.support.fake_gpu import compile_only, tune_only
@@ -173,3 +178,23 @@ def test_one_compile_thread_builds_here(monkeypatch, built_here):
     stats = raycompile.stats()
     assert built_here
     assert (stats.compiled_remote, stats.fallback_reasons) == (0, {"compile_threads_is_1": len(built_here)})
+
+
+def test_a_reductions_further_config_starts_before_inductor_asks_for_it(monkeypatch, empty_caches):
+    folder, asked, submit = empty_caches(), [], Client.submit
+
+    def note(client, request):
+        asked.append((request.job.name, request.priority, request.destination.folder))
+        return submit(client, request)
+
+    monkeypatch.setattr(Client, "submit", note)
+    compile_only(lambda x, y: (x * y.exp()).softmax(-1) * (x.sin() * y).sum(-1, True), *[(4096, 8192)] * 2)
+    first_asks = {entry: priority for _, priority, entry in reversed(asked)}
+    assert len({name for name, _, _ in asked}) == 1 < len(first_asks)
+    assert set(first_asks.values()) == {Priority.NEEDED}
+    assert_all_built_by_actors(len(first_asks))
+
+    cuobjdump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    for binary in folder.glob("triton/*/*.cubin"):
+        usage = subprocess.check_output([cuobjdump, "--dump-resource-usage", binary], text=True)
+        assert f"REG:{halved_blocks.registers_of(binary.parent)} " in usage

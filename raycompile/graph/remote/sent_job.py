@@ -32,7 +32,7 @@ from raycompile.graph.remote.results import Asked, Awaited, CodeResult, Delivery
 from raycompile.jobs.archive import Destination
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import Finished, JobNotice, Priority, Progress, Requeued, Started
-from raycompile.kernels import cpp_hooks
+from raycompile.kernels import cpp_hooks, halved_blocks
 from raycompile.report import graph_rows
 from raycompile.report.counters import counters
 from raycompile.tuning import answers, at_codegen
@@ -185,6 +185,7 @@ class SentJob:
         return self._to_own_gpu.text(source) if self._to_own_gpu else source
 
     def _start_kernels(self) -> None:
+        halved_blocks.start_for_those_built()
         for kernel in [it for it, is_started in self._kernels.items() if not is_started]:
             self._kernels[kernel] = True
             with context.entered(self._compilation):
