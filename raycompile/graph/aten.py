@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -163,9 +163,9 @@ def foresee_saved_strides(
 
     Only lowering decides them. They are mostly the traced ones, or channels-last around convolutions.
     """
-    images: Container[Node] = ()
+    images = _from_restrided_inputs(forward)
     if GraphLowering.decide_layout_opt(forward.module, is_inference=False):
-        images = GraphLowering.find_nodes_prefer_channels_last(SimpleNamespace(module=forward.module))
+        images.update(GraphLowering.find_nodes_prefer_channels_last(SimpleNamespace(module=forward.module)))
     inputs = dict(zip(forward.module.graph.find_nodes(op="placeholder"), forward.inputs, strict=True))
     fixed = {forward.outputs[position]: strides for position, strides in forward.fixed_strides.items()}
 
@@ -183,6 +183,20 @@ def foresee_saved_strides(
             backward.restride_input(position, strides)
         foreseen.append(SavedTensor(output, position, expected))
     return foreseen
+
+
+def _from_restrided_inputs(graph: AtenGraph) -> set[Node]:
+    """The images made from those that cross a cut with their channels last. They were traced without that."""
+    placeholders = graph.module.graph.find_nodes(op="placeholder")
+    found = {
+        node
+        for node, given in zip(placeholders, graph.inputs, strict=True)
+        if isinstance(given, torch.Tensor) and printed(given.stride()) != printed(node.meta["val"].stride())
+    }
+    for node in graph.module.graph.nodes:
+        if getattr(node.meta.get("val"), "ndim", 0) == 4 and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def corrections_for(saved: Sequence[SavedTensor], forward_code: Any) -> Corrections:

@@ -1,7 +1,7 @@
 """Starts the further config that Inductor will want of a reduction that uses many registers.
 
 Inductor learns that count as it loads the binary, and then builds the config with half the block, for one
-kernel after another. The count is in the binary's file too, so those builds can start as soon as that has come.
+kernel after another. The count is in the binary's file too, so those builds can start once that has come.
 """
 
 import copy

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import raycompile
@@ -32,6 +33,17 @@ def test_the_layout_of_images_is_foreseen(count_tries, changes_layout):
     loss.backward()
     assert_close(scale.grad, frozen(x).sum((0, 1, 2)), atol=1e-3, rtol=1e-3)
     assert count_tries() == 1
+
+
+def test_the_layout_of_images_after_a_cut_is_foreseen(sent_graph_jobs):
+    def block():
+        return nn.Sequential(nn.Conv2d(96, 96, 3, padding=1), nn.BatchNorm2d(96), nn.ReLU())
+
+    raycompile.configure(pieces="on")
+    model, options = nn.Sequential(*(block() for _ in range(5))), {"force_layout_optimization": True}
+    torch.compile(model, backend="raycompile", options=options)(torch.randn(2, 96, 6, 6)).sum().backward()
+    backward_jobs = [job for job in sent_graph_jobs if job.build.stage == "backward"]
+    assert len(backward_jobs) == raycompile.stats().pieces_compiled > 1
 
 
 def test_it_is_sent_again_if_lowering_pads_strides(count_tries):
