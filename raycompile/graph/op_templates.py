@@ -54,7 +54,7 @@ def applied(patches: tuple[Patch, ...]) -> Iterator[None]:
         yield
 
 
-def _family(overrides: type) -> Iterator[type]:
+def _family(overrides: type[OpOverrides]) -> Iterator[type]:
     yield overrides
     for child in overrides.__subclasses__():
         if not is_users_code(child):
