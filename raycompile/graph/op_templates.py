@@ -13,8 +13,6 @@ from unittest import mock
 
 from torch._inductor.codegen.common import OpOverrides
 
-from raycompile.graph.caching.fingerprint import is_users_code
-
 
 @dataclass(frozen=True)
 class Template:
@@ -57,7 +55,7 @@ def applied(patches: tuple[Patch, ...]) -> Iterator[None]:
 def _family(overrides: type[OpOverrides]) -> Iterator[type]:
     yield overrides
     for child in overrides.__subclasses__():
-        if not is_users_code(child):
+        if child.__module__.startswith("torch."):
             yield from _family(child)
 
 
@@ -65,7 +63,9 @@ def _template_of(value: object) -> Template | None:
     if isinstance(value, Template):
         return value
     function = value.__func__ if isinstance(value, staticmethod) else None
-    if not isinstance(function, FunctionType) or not is_users_code(function):
+    if not isinstance(function, FunctionType) or str(function.__globals__.get("__name__")).startswith(
+        "torch."
+    ):
         return None
     code, parts = function.__code__, []
     takes_more = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS) or code.co_kwonlyargcount
