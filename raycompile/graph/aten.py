@@ -163,10 +163,10 @@ def foresee_saved_strides(
 
     Only lowering decides them. They are mostly the traced ones, or channels-last around convolutions.
     """
-    images = _from_restrided_inputs(forward)
+    inputs = dict(zip(forward.module.graph.find_nodes(op="placeholder"), forward.inputs, strict=True))
+    images = _restrided_images(forward.module, inputs)
     if GraphLowering.decide_layout_opt(forward.module, is_inference=False):
         images.update(GraphLowering.find_nodes_prefer_channels_last(SimpleNamespace(module=forward.module)))
-    inputs = dict(zip(forward.module.graph.find_nodes(op="placeholder"), forward.inputs, strict=True))
     fixed = {forward.outputs[position]: strides for position, strides in forward.fixed_strides.items()}
 
     def likely(output: Node) -> tuple[Any, ...]:
@@ -185,16 +185,15 @@ def foresee_saved_strides(
     return foreseen
 
 
-def _from_restrided_inputs(graph: AtenGraph) -> set[Node]:
-    """The images made from those that cross a cut with their channels last. They were traced without that."""
-    placeholders = graph.module.graph.find_nodes(op="placeholder")
-    found = {
-        node
-        for node, given in zip(placeholders, graph.inputs, strict=True)
-        if isinstance(given, torch.Tensor) and printed(given.stride()) != printed(node.meta["val"].stride())
-    }
-    for node in graph.module.graph.nodes:
-        if getattr(node.meta.get("val"), "ndim", 0) == 4 and not found.isdisjoint(node.all_input_nodes):
+def _restrided_images(forward: GraphModule, inputs: dict[Node, Any]) -> set[Node]:
+    """Those that cross a cut with their channels last, and those made from them. Tracing saw neither so."""
+    found = set[Node]()
+    for node in (it for it in forward.graph.nodes if getattr(it.meta.get("val"), "ndim", 0) == 4):
+        if node in inputs:
+            is_restrided = printed(inputs[node].stride()) != printed(node.meta["val"].stride())
+        else:
+            is_restrided = not found.isdisjoint(node.all_input_nodes)
+        if is_restrided:
             found.add(node)
     return found
 

@@ -16,6 +16,8 @@ from torch._inductor.codegen.common import OpOverrides
 
 @dataclass(frozen=True)
 class Template:
+    """Stands in for such a function. ``text`` is for ``str.format``, with the parameters as its fields."""
+
     parameters: tuple[str, ...]
     text: str
 
@@ -62,11 +64,14 @@ def _family(overrides: type[OpOverrides]) -> Iterator[type]:
 def _template_of(value: object) -> Template | None:
     if isinstance(value, Template):
         return value
-    function = value.__func__ if isinstance(value, staticmethod) else None
-    if not isinstance(function, FunctionType) or str(function.__globals__.get("__name__")).startswith(
-        "torch."
-    ):
+    if not (isinstance(value, staticmethod) and isinstance(function := value.__func__, FunctionType)):
         return None
+    is_torchs = str(function.__globals__.get("__name__")).startswith("torch.")
+    return None if is_torchs else _read_f_string(function)
+
+
+def _read_f_string(function: FunctionType) -> Template | None:
+    """None unless it only returns an f-string of its arguments, with no conversion or format."""
     code, parts = function.__code__, []
     takes_more = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS) or code.co_kwonlyargcount
     *steps, last = (it for it in dis.get_instructions(code) if it.opname != "RESUME")

@@ -44,6 +44,8 @@ def test_the_layout_of_images_after_a_cut_is_foreseen(sent_graph_jobs):
     torch.compile(model, backend="raycompile", options=options)(torch.randn(2, 96, 6, 6)).sum().backward()
     backward_jobs = [job for job in sent_graph_jobs if job.build.stage == "backward"]
     assert len(backward_jobs) == raycompile.stats().pieces_compiled > 1
+    assert raycompile.stats().graphs_ahead == len(backward_jobs)
+    assert_all_built_by_actors()
 
 
 def test_it_is_sent_again_if_lowering_pads_strides(count_tries):
