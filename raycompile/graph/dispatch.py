@@ -51,13 +51,13 @@ class Dispatch:
         """Look each up, and send it if no cache has it. One with a known key goes on, and all others end."""
         for key in self._pieces.keys() - requests.keys():
             self._pieces.pop(key).cancel()
-        is_sent = self._may_send and placement.is_worth_sending(
-            self._call.compilation, list(requests.values())
+        sent = (
+            placement.stages_to_send(self._call.compilation, [*requests.values()]) if self._may_send else ()
         )
         new = sorted(requests.keys() - self._pieces.keys(), key=lambda it: -requests[it].estimated_s)
         for key in new:
             self._pieces[key] = Piece(
-                self._call, requests[key], self._sender if is_sent else None, self._news.set, self._early_jobs
+                self._call, requests[key], self._sender, sent, self._news.set, self._early_jobs
             )
         self._guesses = early_gemms.for_linear_layers(requests[key].graph for key in new)
         self._idle_work = (call for key in new for call in library_warmup.calls(requests[key].graph))

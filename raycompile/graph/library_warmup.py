@@ -1,7 +1,7 @@
-"""Calls cuBLAS and cuDNN on zeros while this process waits for graph actors, so that the first step need not.
+"""Calls cuBLAS and cuDNN on zeros during a compile, so that the first step need not.
 
 Each library loads at its first call. cuDNN also compiles attention for each shape, forward and backward,
-which takes about a second each time. It keeps the result for the calling thread only.
+which takes about a second each time. Another thread finds the result in CUDA's cache folder.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from raycompile.torch_api.traits import all_steps, example_sizes
 log = logging.getLogger(__name__)
 
 _ATTENTION = "scaled_dot_product_attention"
+_CUDNNS_ATTENTION = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 _MOST_ELEMENTS = 2**26
 _BACKWARD_S = 10.0
 
@@ -57,7 +58,7 @@ _made: set[str] = set()
 
 
 def calls(graph: GraphModule, device_type: str = "cuda") -> Iterator[Callable[[], None]]:
-    """One for each kind of the graph's operators that uses a library. None of them raises."""
+    """To fill a wait: one for each kind of operator in Dynamo's graph that uses a library. None raises."""
     names = {_ATTENTION, *_SMALL_CALLS}
     for step in all_steps(graph):
         name, result = getattr(step.target, "__name__", ""), step.meta.get("example_value")
@@ -66,32 +67,71 @@ def calls(graph: GraphModule, device_type: str = "cuda") -> Iterator[Callable[[]
             yield functools.partial(_warm_up, step, result)
 
 
-def _warm_up(step: Node, result: torch.Tensor) -> None:
+@contextlib.contextmanager
+def attention_meanwhile(graph: GraphModule, trains: bool) -> Iterator[None]:
+    """A thread has cuDNN compile the attention of this ATen graph, while the block generates its code."""
+    with contextlib.ExitStack() as stack:
+        for step in graph.graph.find_nodes(op="call_function", target=_CUDNNS_ATTENTION)[:1]:
+            with _only_a_hint():
+                device = step.meta["val"][0].device
+                args, kwargs = torch.fx.map_arg((step.args, step.kwargs), lambda it: _like(it.meta["val"]))
+                args = (*(it._replace(requires_grad=trains) for it in args[:3]), *args[3:])
+                if call := _new_call(_CUDNNS_ATTENTION, device, args, kwargs):
+                    stack.enter_context(preserve_rng_state())  # Both threads save and restore that.
+                    stack.callback(_in_a_thread(device, call).join)
+        yield
+
+
+@contextlib.contextmanager
+def _only_a_hint() -> Iterator[None]:
     try:
-        if (name := step.target.__name__) == _ATTENTION:
-            like = functools.partial(_like, dtype=result.dtype)
-            function, (args, kwargs) = step.target, torch.fx.map_arg((step.args, step.kwargs), like)
-        else:
-            function, *shapes = _SMALL_CALLS[name]
-            args, kwargs = [_Zeros(it, None, result.dtype, result.requires_grad) for it in shapes], {}
-        is_capturing = result.is_cuda and torch.cuda.is_current_stream_capturing()
-        if not is_capturing and (call := repr((function, result.device, args, kwargs))) not in _made:
-            _made.add(call)
-            _call(function, result.device, args, kwargs)
+        yield
     except Exception:
-        log.debug("cannot warm up %s", step, exc_info=True)
+        log.debug("cannot warm a library up", exc_info=True)
 
 
-def _like(node: Node, dtype: torch.dtype) -> _Zeros:
-    """``dtype`` is what autocast may have made of a floating input."""
-    example = node.meta["example_value"]
+@_only_a_hint()
+def _warm_up(step: Node, result: torch.Tensor) -> None:
+    def like(node: Node) -> _Zeros:
+        return _like(node.meta["example_value"], autocast=result.dtype)
+
+    if (name := step.target.__name__) == _ATTENTION:
+        function, (args, kwargs) = step.target, torch.fx.map_arg((step.args, step.kwargs), like)
+    else:
+        function, *shapes = _SMALL_CALLS[name]
+        args, kwargs = [_Zeros(it, None, result.dtype, result.requires_grad) for it in shapes], {}
+    if call := _new_call(function, result.device, args, kwargs):
+        call()
+
+
+def _like(example: torch.Tensor, autocast: torch.dtype | None = None) -> _Zeros:
+    """``autocast`` is what may have become of a floating input."""
     if math.prod(shape := example_sizes(example.shape)) > _MOST_ELEMENTS:
-        raise ValueError(f"{node} is too large")
-    dtype = dtype if example.is_floating_point() else example.dtype
+        raise ValueError("an input is too large")
+    dtype = autocast if autocast and example.is_floating_point() else example.dtype
     return _Zeros(shape, example_sizes(example.stride()), dtype, example.requires_grad)
 
 
-def _call(function: Any, device: torch.device, args: Sequence[object], kwargs: dict[str, object]) -> None:
+def _new_call(
+    function: Any, device: torch.device, args: Sequence[object], kwargs: dict[str, object]
+) -> Callable[[], None] | None:
+    """None if it has been made before, or cannot be made now. Any thread may make it."""
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if is_capturing or (name := repr((function, device, args, kwargs))) in _made:
+        return None
+    _made.add(name)
+    is_in_backward = torch._C._current_graph_task_id() != -1
+    may_differentiate = not (is_in_backward or compiled_autograd.compiled_autograd_enabled)
+    return functools.partial(_call, function, device, args, kwargs, may_differentiate)
+
+
+def _call(
+    function: Any,
+    device: torch.device,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    may_differentiate: bool,
+) -> None:
     def real(value: object) -> object:
         return value.on(device) if isinstance(value, _Zeros) else value
 
@@ -104,16 +144,23 @@ def _call(function: Any, device: torch.device, args: Sequence[object], kwargs: d
         preserve_rng_state(),
     ):
         result = function(*map(real, args), **{name: real(it) for name, it in kwargs.items()})
-    if result.requires_grad and not compiled_autograd.compiled_autograd_enabled:
+    result = result[0] if isinstance(result, tuple) else result
+    if result.requires_grad and may_differentiate:
         # Autograd's thread may be waiting for this very compile, so the wait for it has a limit.
-        thread = threading.Thread(target=_backward, args=[result], name="raycompile-warmup")
-        thread.start()
-        thread.join(_BACKWARD_S)
+        _in_a_thread(device, functools.partial(_backward, result)).join(_BACKWARD_S)
 
 
 def _backward(result: torch.Tensor) -> None:
-    with contextlib.suppress(Exception):
-        if result.is_cuda:  # A new thread is on the first GPU, where it must make no context.
-            torch.cuda.set_device(result.device)
-        # cuBLAS warns if it is the first to use the GPU on autograd's thread.
-        result.neg().backward(torch.zeros_like(result))
+    # cuBLAS warns if it is the first to use the GPU on autograd's thread.
+    result.neg().backward(torch.zeros_like(result))
+
+
+def _in_a_thread(device: torch.device, work: Callable[[], None]) -> threading.Thread:
+    @_only_a_hint()
+    def run() -> None:
+        if device.type == "cuda":  # A new thread is on the first GPU, where it must make no context.
+            torch.cuda.set_device(device)
+        work()
+
+    (thread := threading.Thread(target=run, name="raycompile-warmup")).start()
+    return thread

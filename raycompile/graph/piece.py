@@ -5,10 +5,10 @@ what this process does next.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from torch._dynamo.utils import preserve_rng_state
 from torch._guards import TracingContext, tracing
@@ -21,7 +21,7 @@ from raycompile.graph.aten import AtenGraph, Corrections, CudaGraphs
 from raycompile.graph.caching import entries, keys, store_hooks
 from raycompile.graph.caching.fingerprint import NoKeyError
 from raycompile.graph.call_context import CallContext
-from raycompile.graph.placement import CompileHereError
+from raycompile.graph.placement import ALL_STAGES, CompileHereError, StageName
 from raycompile.graph.remote.early_jobs import EarlyJobs
 from raycompile.graph.remote.graph_jobs import GraphJobs
 from raycompile.graph.remote.results import CodeResult, PackedGraph, TraceResult
@@ -50,7 +50,7 @@ _SHARES_OF_TIME = {"trace": 0.3, "forward": 0.3, "backward": 0.4}
 
 @dataclass(eq=False)
 class Stage:
-    name: Literal["trace", "forward", "backward"]
+    name: StageName
     piece: "Piece"
 
     job: SentJob | None = None
@@ -76,11 +76,12 @@ class Piece:
         self,
         call: CallContext,
         request: Request,
-        sender: Compilation | None,
+        sender: Compilation,
+        stages_to_send: Sequence[StageName],
         wake: Callable[[], None],
         early_jobs: EarlyJobs,
     ) -> None:
-        """Jobs and their kernels are builds of ``sender``. Without one, all is done in this process."""
+        """Jobs and their kernels are builds of ``sender``."""
         self._call, self._sender, self._wake, self._early_jobs = call, sender, wake, early_jobs
         self._context = call.new_tracing_context()
         self._cuda_graphs = CudaGraphs.new()
@@ -92,13 +93,11 @@ class Piece:
         self.entry: AutogradEntry | None = None
         """AOTAutograd's metadata, once the request is traced."""
 
-        self.tracing, self.forward, self.backward = (
-            Stage(it, self) for it in ("trace", "forward", "backward")
-        )
+        self.tracing, self.forward, self.backward = (Stage(it, self) for it in ALL_STAGES)
         self._traced: Traced[AtenGraph] | Traced[PackedGraph] | None = None
         self._key: str | None = None
         self._jobs: GraphJobs | None = None
-        self._may_send = True
+        self._to_send = stages_to_send
         self._further_uses = 0
         self._counted: set[str] = set()
 
@@ -167,7 +166,7 @@ class Piece:
     def _start(self) -> None:
         request, why_here = self._request, None
         try:
-            if self._sender is not None:
+            if self._to_send:
                 placement.check_request(self._call.compilation, request)
                 self._jobs = GraphJobs(self._call.compilation, request, self.prepared, self._call.state)
         except CompileHereError as error:
@@ -182,7 +181,8 @@ class Piece:
             return
         if why_here is not None:
             self._keep_here(self.tracing, why_here)
-        elif self._jobs is not None and self._key is not None and not placement.is_traced_here(request):
+        elif "trace" in self._to_send and self._key is not None and not placement.is_traced_here(request):
+            assert self._jobs is not None
             try:
                 self._send(self.tracing, self._jobs.to_trace(request.graph, self._key, self._call.fake_mode))
             except CompileHereError as error:  # Its ATen graphs may still be sent.
@@ -222,7 +222,7 @@ class Piece:
 
     def _send_for_code(self, stage: Stage) -> None:
         """A graph that was traced here is first looked up in Inductor's cache."""
-        if self._jobs is None or not self._may_send or stage.is_done:
+        if self._jobs is None or stage.name not in self._to_send or stage.is_done:
             return
         graph, corrections = self._graph_for(stage), self._corrections_for(stage)
         stage.key = None
@@ -230,7 +230,7 @@ class Piece:
             if isinstance(graph, AtenGraph):
                 if not graph.needs_code:
                     return
-                placement.check_for_generating(graph.module)
+                placement.check_for_generating(self._call.compilation, graph.module)
                 corrected = graph.corrected(corrections, self._call.fake_mode)
                 with corrected.compiling(self._context):
                     with self._jobs.digests.noted():
@@ -247,7 +247,6 @@ class Piece:
             self._keep_here(stage, error)
 
     def _send(self, stage: Stage, job: Job) -> None:
-        assert self._sender is not None
         assert self._jobs is not None
         if (sent := self._early_jobs.take(job)) is not None:
             sent.hand_over(self._sender, job, stage.estimated_s, self._wake)
@@ -340,7 +339,8 @@ class Piece:
             stage.job.cancel()
         stage.job = stage.code = None
         self._count(why.reason)
-        self._may_send &= why.reason not in _LASTING_REASONS
+        if why.reason in _LASTING_REASONS:
+            self._to_send = ()
 
     def _count(self, reason: str) -> None:
         """Once for a piece, however many of its stages it concerns."""

@@ -5,6 +5,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
@@ -14,9 +15,9 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from raycompile.compilation.compilation import Compilation
-from raycompile.graph.caching import graph_facts, keys
+from raycompile.graph.caching import graph_facts, scan
 from raycompile.graph.request import Request, trains
-from raycompile.system import machine
+from raycompile.system import machine, program
 from raycompile.torch_api.traits import (
     accelerators,
     all_nodes,
@@ -25,8 +26,13 @@ from raycompile.torch_api.traits import (
     reads_a_mesh,
     runs_collectives,
     times_candidates,
+    uses_gpu,
 )
 from raycompile.tuning import fusions
+
+StageName = Literal["trace", "forward", "backward"]
+
+ALL_STAGES: tuple[StageName, ...] = ("trace", "forward", "backward")
 
 # A round trip takes a few tenths of a second. It must win that back, by sharing or by a second core.
 LEAST_S_IF_ASKED_FOR = 0.5
@@ -63,20 +69,35 @@ class CompileHereError(Exception):
         self.reason = reason
 
 
-def is_worth_sending(compilation: Compilation, requests: Sequence[Request]) -> bool:
-    """If not, they are compiled here, and that is not counted."""
+def stages_to_send(compilation: Compilation, requests: Sequence[Request]) -> tuple[StageName, ...]:
+    """Those that are worth it. The others are done here, and that is not counted."""
     settings = compilation.settings
     if compilation.is_serial or settings.on_miss == "raise":
+        return ()
+    if settings.background or sum(it.estimated_s for it in requests) >= _least_s(compilation, len(requests)):
+        return ALL_STAGES
+    if not (settings.backward_ahead and any(trains(it.inputs) for it in requests)):
+        return ()
+    # However small a graph is, its backward graph can be compiled while this process is at its forward.
+    if has_actors(compilation):
+        return ALL_STAGES if len(requests) > 1 or times_candidates() else ("backward",)
+    return ("backward",) if _expects_actors(compilation, requests) else ()
+
+
+def _least_s(compilation: Compilation, pieces: int) -> float:
+    if compilation.settings.worker_wait_s:
+        return 0.0 if pieces > 1 else LEAST_S_IF_ASKED_FOR
+    return LEAST_S_IF_SHARED if pieces > 1 or machine.has_other_ranks() else LEAST_S_ALONE
+
+
+def _expects_actors(compilation: Compilation, requests: Sequence[Request]) -> bool:
+    """This process takes seconds to join the cluster, so at first it cannot see those of the head start.
+
+    One that has outlived the start of the first compile has asked for graph actors, if there is a GPU.
+    """
+    if compilation.settings.worker_wait_s or times_candidates():
         return False
-    if settings.background:
-        return True
-    if has_actors(compilation) and settings.backward_ahead and any(trains(it.inputs) for it in requests):
-        return True  # However small it is, its backward graph is then compiled beside its forward.
-    if settings.worker_wait_s:
-        least_s = 0.0 if len(requests) > 1 else LEAST_S_IF_ASKED_FOR
-    else:
-        least_s = LEAST_S_IF_SHARED if len(requests) > 1 or machine.has_other_ranks() else LEAST_S_ALONE
-    return sum(it.estimated_s for it in requests) >= least_s
+    return any(uses_gpu(it.inputs) for it in requests) and program.head_start().knock()
 
 
 def has_actors(compilation: Compilation) -> bool:
@@ -137,7 +158,7 @@ def _has_spare_cores(compilation: Compilation) -> bool:
 def check_request(compilation: Compilation, request: Request) -> None:
     """Raises CompileHereError if no actor can have any part in it."""
     check_process(compilation)
-    if additions := keys.additions(compilation):
+    if additions := scan.additions(compilation):
         raise CompileHereError("graph_has_added_code", f"the compiler has been given {additions[0].place}")
     if trains(request.inputs) and not compilation.settings.backward_ahead:
         raise CompileHereError("backward_ahead_is_off")
@@ -174,11 +195,11 @@ def is_traced_here(request: Request) -> bool:
     )
 
 
-def check_for_generating(graph: GraphModule) -> None:
+def check_for_generating(compilation: Compilation, graph: GraphModule) -> None:
     """Raises CompileHereError. What only describing or pickling the ATen graph shows is not checked here."""
     if any(map(reads_a_mesh, all_nodes(graph))):
         raise CompileHereError("graph_cannot_be_sent", "it reads a device mesh")
     collectives = [node.target for node in all_nodes(graph) if graph_facts.is_collective(node.target)]
     uses_symmetric_memory = any(it.namespace == "symm_mem" for it in collectives)
-    if uses_symmetric_memory or (collectives and graph_facts.passes_may_read_the_rank()):
+    if uses_symmetric_memory or (collectives and graph_facts.passes_may_read_the_rank(compilation)):
         raise CompileHereError("graph_cannot_be_sent", "the code for its collectives may depend on the rank")

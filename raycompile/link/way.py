@@ -219,7 +219,7 @@ class GraphCompile:
         if (
             not self._route.may_send
             or self._route.split_for_ddp
-            or not placement.is_worth_sending(compilation, [request])
+            or not placement.stages_to_send(compilation, [request])
         ):
             return
         try:

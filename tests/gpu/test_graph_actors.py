@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch._inductor.graph import GraphLowering
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import raycompile
+from raycompile.graph import library_warmup, placement
 from tests.support.checks import assert_all_built_by_actors, assert_same_code
 from tests.support.families import FAMILIES
 from tests.support.kernels import matmul_relu, saves_a_product
@@ -115,3 +117,31 @@ def test_a_stored_graph_can_be_retained(new_machine, mode):
         for retain in retains:
             assert_close(torch.autograd.grad(loss, x, retain_graph=retain), expected, atol=1e-3, rtol=1e-3)
     assert raycompile.stats().graph_cache_hits == 3
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_forward_graph_that_stays_here_has_cudnn_warmed_up_meanwhile(empty_caches, monkeypatch, mode):
+    def attend(x):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return functional.scaled_dot_product_attention(x.sin(), x, x, dropout_p=0.5).cos()
+
+    def three_steps(backend):
+        empty_caches()
+        torch.manual_seed(0)
+        x = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        compiled, results = torch.compile(attend, backend=backend, mode=mode), []
+        for _ in range(3):
+            torch.compiler.cudagraph_mark_step_begin()
+            output = compiled(x)
+            results += [output.clone(), torch.autograd.grad(output.sum(), x)[0].clone()]
+        return results, torch.rand(64, device="cuda")
+
+    warmed, backward = [], library_warmup._backward
+    monkeypatch.setattr(library_warmup, "_made", set())
+    monkeypatch.setattr(library_warmup, "calls", lambda graph: ())
+    monkeypatch.setattr(library_warmup, "_backward", lambda it: warmed.append(backward(it) or it.shape))
+    monkeypatch.setattr(placement, "stages_to_send", lambda *_: ("backward",))
+    assert_close(three_steps("inductor"), three_steps("raycompile"), atol=2e-2, rtol=2e-2)
+    assert warmed == [(2, 4, 128, 64)]
+    assert (raycompile.stats().graphs_remote, raycompile.stats().graphs_ahead) == (0, 1)
+    assert_all_built_by_actors()

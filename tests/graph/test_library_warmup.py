@@ -1,7 +1,10 @@
-"""The calls that fill the wait for graph actors. They are made on the CPU here."""
+"""The calls that spare the first step its libraries' set-up. They are made on the CPU here."""
+
+import threading
 
 import pytest
 import torch
+from torch._inductor.graph import GraphLowering
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -64,3 +67,30 @@ def test_a_large_attention_is_left_out(calls, differentiated, monkeypatch):
     for call in calls:
         call()
     assert differentiated == [(64, 64)]
+
+
+@pytest.mark.usefixtures("on_cluster")
+@pytest.mark.parametrize("trains", [False, True])
+def test_attention_is_called_on_a_thread_while_its_graph_is_generated(differentiated, monkeypatch, trains):
+    """The CPU's own operator stands in for cuDNN's."""
+    operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    monkeypatch.setattr(library_warmup, "_CUDNNS_ATTENTION", operator)
+    monkeypatch.setattr(library_warmup, "_made", set())
+    monkeypatch.setattr("raycompile.system.machine.has_spare_cores", lambda: True)
+    monkeypatch.setattr("raycompile.graph.placement.stages_to_send", lambda *_: ())
+    is_generating, call, callers = threading.Event(), library_warmup._call, []
+
+    def call_during_codegen(*args):
+        callers.append(is_generating.wait(60) and threading.current_thread())
+        call(*args)
+
+    codegen = GraphLowering.codegen
+    monkeypatch.setattr(GraphLowering, "codegen", lambda graph: is_generating.set() or codegen(graph))
+    monkeypatch.setattr(library_warmup, "_call", call_during_codegen)
+    x = torch.randn(2, 3, 5, 8, requires_grad=trains)
+    result = torch.compile(lambda x: scaled_dot_product_attention(x, x, x), backend="raycompile")(x)
+    (caller,) = callers
+    assert (caller is threading.current_thread(), caller.is_alive()) == (False, False)
+    assert differentiated == [(2, 3, 5, 8)] * trains
+    assert x.grad is None
+    torch.testing.assert_close(result, scaled_dot_product_attention(x, x, x))

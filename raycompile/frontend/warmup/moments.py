@@ -20,7 +20,7 @@ from raycompile.jobs.protocol import WARM_WORKERS, StartWorkers
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.system import machine
 from raycompile.torch_api.hook import are_installed
-from raycompile.torch_api.traits import tunes_widely, uses_gpu
+from raycompile.torch_api.traits import times_candidates, tunes_widely, uses_gpu
 
 if TYPE_CHECKING:
     from raycompile.frontend.warmup.first_layers import FirstLayers
@@ -44,7 +44,7 @@ def _only_a_hint() -> Iterator[None]:
 
 
 class Warmup:
-    """The public methods are the moments, in their order. None waits or raises."""
+    """The public methods are the moments, in their order. None raises, or waits for the cluster."""
 
     def __init__(
         self, compilation: Compilation, mark: Mark | None = None, options: dict[str, object] | None = None
@@ -137,6 +137,15 @@ class Warmup:
         self.with_inductor_imported(is_for_gpu)
         if is_for_gpu and not (self.compilation.is_serial or self.compilation.settings.worker_wait_s):
             self._prepare_local_builders()
+
+    @_only_a_hint()
+    def while_generating_forward(self, graph: GraphModule, trains: bool, until: contextlib.ExitStack) -> None:
+        """Timings need the GPU to themselves. In the background, eager steps have warmed the libraries up."""
+        from raycompile.graph import library_warmup
+
+        has_a_core = not self.compilation.is_serial and machine.has_spare_cores()
+        if has_a_core and not (times_candidates() or self.compilation.settings.background):
+            until.enter_context(library_warmup.attention_meanwhile(graph, trains))
 
     @_only_a_hint()
     def as_the_frame_ends(self) -> None:

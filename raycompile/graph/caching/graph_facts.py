@@ -10,7 +10,8 @@ from torch._inductor import config
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
-from raycompile.graph.caching import registered
+from raycompile.compilation.compilation import Compilation
+from raycompile.graph.caching import registered, scan
 from raycompile.graph.caching.fingerprint import NoKeyError, is_users_code
 from raycompile.torch_api.traits import accelerators, all_nodes, mesh_in, plain_tensors, reads_a_mesh
 
@@ -62,7 +63,9 @@ def _gpus_beyond_inputs(graph: GraphModule, inputs: Sequence[object]) -> list[st
 # Inductor's entries.
 
 
-def facts_of_traced(graph: GraphModule, inputs: Sequence[object]) -> Iterator[object]:
+def facts_of_traced(
+    compilation: Compilation, graph: GraphModule, inputs: Sequence[object]
+) -> Iterator[object]:
     """A graph's code names its operators and process groups, and says nothing of what they are."""
     yield from _gpus_beyond_inputs(graph, inputs)
     groups, has_collectives = _groups(), False
@@ -85,7 +88,7 @@ def facts_of_traced(graph: GraphModule, inputs: Sequence[object]) -> Iterator[ob
         if "constant_args_idx" in node.kwargs:  # One of the user's Triton kernels.
             kernel = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
             yield [getattr(kernel, it, None) for it in ("restore_value", "reset_to_zero")]
-    if has_collectives and groups and passes_may_read_the_rank():
+    if has_collectives and groups and passes_may_read_the_rank(compilation):
         yield torch.distributed.get_rank()
 
 
@@ -98,12 +101,12 @@ def _form(value: Any) -> object:
     )
 
 
-def passes_may_read_the_rank() -> bool:
+def passes_may_read_the_rank(compilation: Compilation) -> bool:
     options = {
         name: entry.default for name, entry in config._config.items() if name.startswith(_RANK_OPTIONS)
     }
     is_changed = any(getattr(config, name) != default for name, default in options.items())
-    return is_changed or bool(registered.in_options() or registered.find())
+    return is_changed or bool(scan.additions(compilation))
 
 
 # AOTAutograd's entries.

@@ -24,17 +24,10 @@ from torch.fx import GraphModule
 from torch.utils._triton import has_triton_package
 
 from raycompile.compilation import context
-from raycompile.compilation.compilation import Compilation, FeatureState
-from raycompile.graph import op_templates
-from raycompile.graph.caching import registered
-from raycompile.graph.caching.fingerprint import (
-    Fingerprint,
-    NoKeyError,
-    check_covered,
-    fingerprint,
-)
+from raycompile.compilation.compilation import Compilation
+from raycompile.graph.caching.fingerprint import NoKeyError, check_covered
 from raycompile.graph.caching.graph_facts import facts_of_dynamos, facts_of_traced, output_notes
-from raycompile.graph.caching.registered import Addition, holds_users_code
+from raycompile.graph.caching.scan import Scan
 from raycompile.graph.process_state import Switches, ThreadModes
 from raycompile.jobs import facts
 from raycompile.jobs.places import Places
@@ -66,48 +59,6 @@ class _Latest(threading.local):
 _latest = _Latest()
 
 
-class _Scan(FeatureState):
-    """A hit looks up three entries, and a scan takes tens of milliseconds. Each lowering has a new scan."""
-
-    def __init__(self, compilation: Compilation) -> None:
-        super().__init__(compilation)
-        self._table: Mapping[Any, object] | None = None
-        self._of_table: tuple[object, ...] = ()
-
-    def of_decompositions(self, table: Mapping[Any, object]) -> tuple[object, ...]:
-        """A digest of their names, and fingerprints of the user's own."""
-        if table != self._table:
-            standard = {it: how for it, how in table.items() if not registered.is_users_operator(it)}
-            own = [
-                Addition(f"decomposition {it}", how) for it, how in standard.items() if holds_users_code(how)
-            ]
-            own.sort(key=lambda addition: addition.place)
-            self._of_table = digests.short(registered.by_name(table)), registered.covered_fingerprints(own)
-            self._table = dict(table)
-        return self._of_table
-
-    @functools.cached_property
-    def additions(self) -> list[Addition]:
-        return registered.find()
-
-    @functools.cached_property
-    def fingerprints(self) -> list[tuple[str, Fingerprint]]:
-        return [(it.place, fingerprint(it.code)) for it in self.additions]
-
-    @functools.cached_property
-    def code(self) -> object:
-        """All of the compiler's code that torch's key lacks, as far as fingerprints cover it."""
-        # torch's key has the uuid() of a pass, which vouches for whatever the fingerprint cannot cover.
-        passes = [(it.place, fingerprint(it.code).digest) for it in registered.in_options()]
-        names = digests.short((registered.lowerings_by_name(), registered.renamed_functions()))
-        return passes, names, self.fingerprints, registered.replaced_kernels(), op_templates.capture()
-
-
-def additions(compilation: Compilation) -> list[Addition]:
-    """The code that others have added to the compiler."""
-    return compilation.state(_Scan).additions or registered.in_options()
-
-
 def is_latest(key: str) -> bool:
     return key == _latest.key
 
@@ -121,7 +72,11 @@ def in_store(compilation: Compilation, key: str) -> tuple[object, ...]:
     """The whole key of an entry, which starts with torch's ``key``. Raises NoKeyError if there is none."""
     if is_latest(key) and _latest.obstacle is not None:
         raise NoKeyError(_latest.obstacle.reason, str(_latest.obstacle))
-    check_covered(compilation.state(_Scan).fingerprints)
+    check_covered(compilation.state(Scan).fingerprints)
+    return with_machine(key)
+
+
+def with_machine(key: str) -> tuple[object, ...]:
     return key, machine()
 
 
@@ -135,7 +90,7 @@ def latest_parts(compilation: Compilation) -> tuple[GraphModule, dict[str, objec
         "gpu": models,
         "toolchain": (cpu, triton, cudnn),
         "process_state": (_process(), _latest.tracing and _latest.tracing[:-2]),
-        "registered_code": compilation.state(_Scan).code,
+        "registered_code": compilation.state(Scan).code,
         "operators_or_rank": _latest.facts,
     }
 
@@ -143,7 +98,7 @@ def latest_parts(compilation: Compilation) -> tuple[GraphModule, dict[str, objec
 def of_compiler(compilation: Compilation, uses_gpu: bool) -> str:
     """A digest of this process's part in a key. A graph actor must come to the same as its asker."""
     cudnn = torch_flags.cudnn_version() if uses_gpu else None
-    code = torch_key(), own_code(), compilation.state(_Scan).code
+    code = torch_key(), own_code(), compilation.state(Scan).code
     return digests.short((_process(), _tracing_state(compilation, select_decomp_table()), code, cudnn))
 
 
@@ -177,7 +132,7 @@ def _tracing_state(compilation: Compilation, decompositions: Mapping[Any, object
         # The grad mode is in torch's key, and explains a miss under a name of its own.
         (ThreadModes.capture()._replace(is_grad_enabled=True), torch.is_anomaly_enabled()),
         torch.get_default_device().type,
-        *compilation.state(_Scan).of_decompositions(decompositions),
+        *compilation.state(Scan).of_decompositions(decompositions),
     )
 
 
@@ -193,7 +148,7 @@ def _extend(
     _latest.tracing = _latest.obstacle = code = None
     _latest.graph = weakref.ref(getattr(graph, "gm", graph))
     try:
-        code = compilation.state(_Scan).code
+        code = compilation.state(Scan).code
         found.extend(graph_facts)
         _latest.tracing = tracing and tracing()
     except NoKeyError as error:
@@ -220,7 +175,7 @@ def _inductors_key(
 ) -> Any:
     key, details = original(gm, example_inputs, *args, **kwargs)
     if (compilation := context.current()) is not None:
-        key = _extend(compilation, key, gm, facts_of_traced(gm, example_inputs))
+        key = _extend(compilation, key, gm, facts_of_traced(compilation, gm, example_inputs))
     return key, details
 
 

@@ -68,7 +68,7 @@ def _find(
             raise NoKeyError("graph_runs_collectives", "an option runs collectives while compiling")
         if not is_inductors and not keys.is_latest(key):
             raise NoKeyError("graph_key_unknown", "a patch has changed AOTAutograd's key")
-        name = _name_in_store(compilation, key)
+        name = _name_in_store(compilation, keys.in_store(compilation, key))
         if (content := compilation.store.fetch("graphs", name)) is not None:
             cls._write_to_local_cache(key, content)
     except NoKeyError as error:
@@ -104,8 +104,8 @@ def cost_s(entry: Any) -> float:
     return (getattr(entry, "_time_taken_ns", None) or 0) / 1e9 + getattr(entry, TRACING_S, 0.0)
 
 
-def _name_in_store(compilation: Compilation, key: str) -> str:
-    return repr((compilation.settings.namespace_or_user, keys.in_store(compilation, key)))
+def _name_in_store(compilation: Compilation, whole_key: object) -> str:
+    return repr((compilation.settings.namespace_or_user, whole_key))
 
 
 def _note_miss(
@@ -121,9 +121,9 @@ def _note_miss(
 
 
 def expect(compilation: Compilation, key: str) -> None:
-    """An entry that nobody has looked for is about to be saved. It is to go into the store too."""
+    """An actor's entry is about to be saved, and is to go into the store too. No added code has made it."""
     with ignoring_failure():
-        _note_miss(compilation, key, _name_in_store(compilation, key))
+        _note_miss(compilation, key, _name_in_store(compilation, keys.with_machine(key)))
 
 
 @contextlib.contextmanager
