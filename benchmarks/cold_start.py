@@ -23,7 +23,7 @@ RAYS_NICENESS = {"RAY_worker_niceness": "15"}  # Its default, which the tests' c
 
 
 def cold_environment(folder):
-    names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR", "XDG_CACHE_HOME")
+    names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR", "XDG_CACHE_HOME")
     env = {name: tempfile.mkdtemp(dir=folder) for name in names}
     # Otherwise torch 2.11's workers and main process disagree on the hash, and build candidates twice.
     if (ptxas := Path(Places.here().torch, "bin", "ptxas")).exists():

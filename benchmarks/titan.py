@@ -1,6 +1,7 @@
 """torchtitan 0.2.2, unedited: the time from "Training starts" to its first step, as its own log has it.
 
 Its tokenizer and data are made up. Each side is a new process with every cache empty.
+llama-8b's losses mean nothing, since torch's fake process group writes no reduce-scatter's result.
 """
 
 import json
