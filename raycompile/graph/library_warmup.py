@@ -70,16 +70,23 @@ def calls(graph: GraphModule, device_type: str = "cuda") -> Iterator[Callable[[]
 @contextlib.contextmanager
 def attention_meanwhile(graph: GraphModule, trains: bool) -> Iterator[None]:
     """A thread has cuDNN compile the attention of this ATen graph, while the block generates its code."""
+    steps = graph.graph.find_nodes(op="call_function", target=_CUDNNS_ATTENTION)
     with contextlib.ExitStack() as stack:
-        for step in graph.graph.find_nodes(op="call_function", target=_CUDNNS_ATTENTION)[:1]:
+        if (step := max(steps, key=_prepares_a_backward, default=None)) is not None:
             with _only_a_hint():
                 device = step.meta["val"][0].device
                 args, kwargs = torch.fx.map_arg((step.args, step.kwargs), lambda it: _like(it.meta["val"]))
+                trains &= _prepares_a_backward(step)
                 args = (*(it._replace(requires_grad=trains) for it in args[:3]), *args[3:])
                 if call := _new_call(_CUDNNS_ATTENTION, device, args, kwargs):
                     stack.enter_context(preserve_rng_state())  # Both threads save and restore that.
                     stack.callback(_in_a_thread(device, call).join)
         yield
+
+
+def _prepares_a_backward(attention: Node) -> bool:
+    """Its fifth argument is ``compute_log_sumexp``, which is off in frozen layers."""
+    return bool(attention.args[4])
 
 
 @contextlib.contextmanager
@@ -140,7 +147,7 @@ def _call(
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
-        torch.autocast(device.type, enabled=False),
+        torch._C._DisableAutocast(),  # Leaving torch.autocast would clear every thread's cast weights.
         preserve_rng_state(),
     ):
         result = function(*map(real, args), **{name: real(it) for name, it in kwargs.items()})

@@ -95,7 +95,7 @@ def _expects_actors(compilation: Compilation, requests: Sequence[Request]) -> bo
 
     One that has outlived the start of the first compile has asked for graph actors, if there is a GPU.
     """
-    if compilation.settings.worker_wait_s or times_candidates():
+    if compilation.settings.worker_wait_s or times_candidates() or not compilation.store.waits_for_start:
         return False
     return any(uses_gpu(it.inputs) for it in requests) and program.head_start().knock()
 
@@ -138,6 +138,11 @@ def check_process(compilation: Compilation) -> None:
     settings = compilation.settings
     if not (settings.worker_wait_s or settings.background or _has_spare_cores(compilation)):
         raise CompileHereError("no_spare_core")
+
+
+def may_time_while_generating() -> bool:
+    """Whether Inductor's options have it use the GPU as it generates code."""
+    return times_candidates() or _times_in_other_ways() or config.cpp_wrapper or runs_collectives()
 
 
 def _times_in_other_ways() -> bool:

@@ -1,5 +1,6 @@
 """The calls that spare the first step its libraries' set-up. They are made on the CPU here."""
 
+import functools
 import threading
 
 import pytest
@@ -72,7 +73,7 @@ def test_a_large_attention_is_left_out(calls, differentiated, monkeypatch):
 @pytest.mark.usefixtures("on_cluster")
 @pytest.mark.parametrize("trains", [False, True])
 def test_attention_is_called_on_a_thread_while_its_graph_is_generated(differentiated, monkeypatch, trains):
-    """The CPU's own operator stands in for cuDNN's."""
+    """The CPU's own operator stands in for cuDNN's, and its `is_causal` for `compute_log_sumexp`."""
     operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     monkeypatch.setattr(library_warmup, "_CUDNNS_ATTENTION", operator)
     monkeypatch.setattr(library_warmup, "_made", set())
@@ -88,9 +89,20 @@ def test_attention_is_called_on_a_thread_while_its_graph_is_generated(differenti
     monkeypatch.setattr(GraphLowering, "codegen", lambda graph: is_generating.set() or codegen(graph))
     monkeypatch.setattr(library_warmup, "_call", call_during_codegen)
     x = torch.randn(2, 3, 5, 8, requires_grad=trains)
-    result = torch.compile(lambda x: scaled_dot_product_attention(x, x, x), backend="raycompile")(x)
+    attend = functools.partial(scaled_dot_product_attention, is_causal=True)
+    result = torch.compile(lambda x: attend(x, x, x), backend="raycompile")(x)
     (caller,) = callers
     assert (caller is threading.current_thread(), caller.is_alive()) == (False, False)
     assert differentiated == [(2, 3, 5, 8)] * trains
     assert x.grad is None
-    torch.testing.assert_close(result, scaled_dot_product_attention(x, x, x))
+    torch.testing.assert_close(result, attend(x, x, x))
+
+
+def test_autocast_keeps_its_cast_weights(calls):
+    weight = torch.randn(8, 8, requires_grad=True)
+    with torch.autocast("cpu"):
+        before = weight @ weight
+        (thread := threading.Thread(target=calls[0])).start()
+        thread.join()
+        after = weight @ weight
+    assert before.grad_fn.next_functions[0][0] is after.grad_fn.next_functions[0][0]

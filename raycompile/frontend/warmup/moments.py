@@ -20,7 +20,7 @@ from raycompile.jobs.protocol import WARM_WORKERS, StartWorkers
 from raycompile.jobs.toolchain import Toolchain
 from raycompile.system import machine
 from raycompile.torch_api.hook import are_installed
-from raycompile.torch_api.traits import times_candidates, tunes_widely, uses_gpu
+from raycompile.torch_api.traits import tunes_widely, uses_gpu
 
 if TYPE_CHECKING:
     from raycompile.frontend.warmup.first_layers import FirstLayers
@@ -141,10 +141,10 @@ class Warmup:
     @_only_a_hint()
     def while_generating_forward(self, graph: GraphModule, trains: bool, until: contextlib.ExitStack) -> None:
         """Timings need the GPU to themselves. In the background, eager steps have warmed the libraries up."""
-        from raycompile.graph import library_warmup
+        from raycompile.graph import library_warmup, placement
 
         has_a_core = not self.compilation.is_serial and machine.has_spare_cores()
-        if has_a_core and not (times_candidates() or self.compilation.settings.background):
+        if has_a_core and not (placement.may_time_while_generating() or self.compilation.settings.background):
             until.enter_context(library_warmup.attention_meanwhile(graph, trains))
 
     @_only_a_hint()
