@@ -16,13 +16,9 @@ _LONG_S = 15.0
 # A graph that takes this long leaves time for a full garbage collection.
 _TIME_TO_COLLECT_S = 2.0
 
-# What a generated module imports, and what runs it.
-_NEEDED_TO_LOAD = (
-    "cudagraph_trees",
-    "codegen.memory_planning",
-    "runtime.triton_heuristics",
-    "select_algorithm",
-)
+# What a generated module imports. cudagraph_trees must not be among them: it ties its state to the importing
+# thread, and torch 2.11 frees that state while it is in use once that thread or its backward() ends.
+_NEEDED_TO_LOAD = ("codegen.memory_planning", "runtime.triton_heuristics", "select_algorithm")
 
 
 def _register_patterns() -> None:

@@ -1,6 +1,8 @@
 """What the driver does while it waits for graph actors."""
 
 import functools
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -57,6 +59,19 @@ def test_garbage_is_collected_once_unless_the_user_collects_it(monkeypatch, is_e
     while idle_setup.do_next(10):
         pass
     assert len(collected) == is_enabled
+
+
+def test_set_up_on_another_thread_leaves_cuda_graphs_usable_on_this_one():
+    """Autograd's thread waits for graph actors too."""
+    script = """
+import threading
+from raycompile.graph import idle_setup
+(thread := threading.Thread(target=lambda: [*iter(lambda: idle_setup.do_next(0), False)])).start()
+thread.join()
+from torch._inductor import cudagraph_trees
+assert cudagraph_trees.get_manager(0, create_if_none_exists=False) is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.slow
