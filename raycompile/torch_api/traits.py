@@ -58,6 +58,12 @@ def accelerators(graph: GraphModule) -> set[torch.device]:
     return {it.device for it in values if isinstance(it, torch.Tensor) and not (it.is_cpu or it.is_meta)}
 
 
+def is_all_on_gpus(graph: GraphModule) -> bool:
+    """Whether it is known to have tensors there and nowhere else."""
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in all_nodes(graph)])
+    return {it.device.type for it in values if isinstance(it, torch.Tensor)} == {"cuda"}
+
+
 def tunes_widely() -> bool:
     """Whether Inductor's options have it time enough candidates for a tuning actor's CUDA context to pay."""
     return any(getattr(config, name) for name in _WIDE_TUNING)

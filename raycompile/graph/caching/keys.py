@@ -15,6 +15,7 @@ import uuid
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ from raycompile.system import digests
 from raycompile.system.processes import PACKAGE
 from raycompile.torch_api import torch_flags
 from raycompile.torch_api.hook import Hook
-from raycompile.torch_api.traits import mesh_in
+from raycompile.torch_api.traits import is_all_on_gpus, mesh_in
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class _Latest(threading.local):
     """torch looks a graph up just after it has made its key."""
 
     key = ""
+    process: object = None
     tracing: Any = None
     obstacle: NoKeyError | None = None
     graph: Callable[[], GraphModule | None]
@@ -89,7 +91,7 @@ def latest_parts(compilation: Compilation) -> tuple[GraphModule, dict[str, objec
         "raycompile_release": own_code(),
         "gpu": models,
         "toolchain": (cpu, triton, cudnn),
-        "process_state": (_process(), _latest.tracing and _latest.tracing[:-2]),
+        "process_state": (_latest.process, _latest.tracing and _latest.tracing[:-2]),
         "registered_code": compilation.state(Scan).code,
         "operators_or_rank": _latest.facts,
     }
@@ -115,9 +117,10 @@ def machine() -> tuple[object, object, Any]:
     return cpu_isa.identity(), facts.probe("torch build", Places.here()), gpus
 
 
-def _process() -> object:
+def _process(may_use_threads: bool = True) -> object:
     """torch's key has the options of Inductor and AOTAutograd."""
-    return Switches.capture(), torch.fx.experimental._config.save_config_portable()
+    switches = Switches.capture() if may_use_threads else replace(Switches.capture(), threads=0)
+    return switches, torch.fx.experimental._config.save_config_portable()
 
 
 @functools.cache
@@ -146,7 +149,8 @@ def _extend(
     """Returns ``key`` with all but the machine's facts. ``tracing`` is given for AOTAutograd's key."""
     _latest.facts = found = list[object]()
     _latest.tracing = _latest.obstacle = code = None
-    _latest.graph = weakref.ref(getattr(graph, "gm", graph))
+    _latest.graph = weakref.ref(module := getattr(graph, "gm", graph))
+    _latest.process = _process(may_use_threads=not is_all_on_gpus(module))
     try:
         code = compilation.state(Scan).code
         found.extend(graph_facts)
@@ -157,7 +161,7 @@ def _extend(
         log.debug("cannot describe a graph", exc_info=True)
         _latest.obstacle = NoKeyError("graph_key_unknown", f"it cannot be described: {error!r}")
     _latest.key = key + digests.short(
-        (own_code(), code, (_process(), _latest.tracing), found, output_notes(graph))
+        (own_code(), code, (_latest.process, _latest.tracing), found, output_notes(graph))
     )
     if _latest.obstacle is not None:
         # Direct callers need a key: standalone_compile to save an artifact, and vLLM to know equal layers.

@@ -135,6 +135,16 @@ def test_what_keeps_graphs_apart(new_machine, request):
     assert not run().graph_cache_hits
 
 
+def test_a_graph_for_the_gpu_serves_a_node_with_other_cores(fake_h100, new_machine, request):
+    compile_only(kernels.pointwise, (4096,))
+    new_machine()
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(threads + 1)
+    compile_only(kernels.pointwise, (4096,))
+    assert (raycompile.stats().graph_cache_hits > 0, raycompile.stats().miss_reasons) == (True, {})
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 ISAs")
 @pytest.mark.slow
 def test_two_isas_use_one_store(new_machine, monkeypatch):

@@ -79,7 +79,7 @@ def test_only_an_entry_that_has_gone_counts_as_evicted(reasons, monkeypatch, tmp
     for key in notes.of_graphs(Store(str(tmp_path))):
         (tmp_path / path_of(Name("graphs", key))).unlink()
     assert reasons() == {"evicted": 1}
-    monkeypatch.setattr("raycompile.graph.caching.store_hooks._name_in_store", lambda _, key: key)
+    monkeypatch.setattr("raycompile.graph.caching.store_hooks._name_in_store", lambda _, key: key[0])
     assert reasons() == {"undescribed": 1}
 
 
