@@ -79,11 +79,11 @@ def summary(folder: str) -> str:
         f"  avoided: {avoided(total)}",
         f"  kernels: {total['compiled_remote']} built by actors, {total['compiled_local']} built here, "
         f"{total['cache_hits']} from the store, {total['deduplicated']} shared",
-        f"  graphs: {total['graphs_remote']} compiled by actors, {total['pieces_reused']} pieces reused, "
-        f"{total['graph_cache_hits']} entries from the store",
+        f"  graphs: {total['graphs_remote']} forward and {total['graphs_ahead']} backward compiled by "
+        f"actors, {total['pieces_reused']} pieces reused, {total['graph_cache_hits']} entries from the store",
         *_graph_lines(rows),
     ]
-    if written := Counter(it.name.kind for it, is_new in entries.items() if is_new):
+    if written := _count_by_kind({it.name for it, is_new in entries.items() if is_new}):
         lines.append(f"  sent to the store: {', '.join(f'{written[it]} {_KINDS[it]}' for it in _KINDS)}")
     for label, prefix in (("the store missed", MISS), ("fallbacks", FALLBACK)):
         if reasons := [
@@ -91,6 +91,11 @@ def summary(folder: str) -> str:
         ]:
             lines.append(f"  {label}: {', '.join(reasons)}")
     return "\n".join(lines)
+
+
+def _count_by_kind(names: set[Name]) -> Counter[str]:
+    """Marks and descriptions are stored under the kind ``graphs`` too. Only a graph's entry has a note."""
+    return Counter(it.kind for it in names if it.kind != "graphs" or Name("notes", it.key) in names)
 
 
 def _graph_lines(rows: list[Row]) -> list[str]:

@@ -267,3 +267,4 @@ def test_four_processes_under_the_command_build_each_config_once_without_inducto
     assert [it["block"] for it in ranks] == [128] * 4, done.stderr
     assert [sum(it[name] for it in ranks) for name in ("compiled_remote", "decisions_made")] == [5, 1]
     assert "5 built by actors" in done.stderr
+    assert "sent to the store: 0 entries of graphs" in done.stderr

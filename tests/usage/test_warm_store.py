@@ -42,7 +42,9 @@ def test_an_operator_warms_a_store_exports_one_job_and_serves_without_a_cluster(
     cluster, first, second = new_cluster(2), tmp_path / "first", tmp_path / "second"
     in_ci = {"RAYCOMPILE_ADDRESS": cluster.address, "RAYCOMPILE_STORE": str(first), "RAYCOMPILE_FALLBACK": ""}
     warmed = run_python(SERVICE, *RUN, "--warm", sys.executable, TORCH_COMPILE_JOB_ID="service", **in_ci)
-    assert re.search(r"sent to the store: \d+ entries of graphs, [1-9]\d* kernels", warmed.stderr)
+    listed = json.loads(command("cache", "ls", "--store", first, "--json").stdout)["entries"]
+    graphs = sum(it["function"] == "Service" for it in listed)
+    assert re.search(rf"sent to the store: {graphs} entries of graphs, [1-9]\d* kernels", warmed.stderr)
     assert "the store has all" in warmed.stderr
     another = "import torch; torch.compile(lambda x: x.cos())(torch.ones(9))"
     run_python(another, *RUN, sys.executable, TORCH_COMPILE_JOB_ID="another", **in_ci)
