@@ -21,6 +21,10 @@ from tests.support.tiny_jobs import TinyJobs
 RUN = sys.executable, "-c", "from raycompile.cli import main; main()", "run"
 RAYS_NICENESS = {"RAY_worker_niceness": "15"}  # Its default, which the tests' clusters change.
 
+# Sides time their later steps in turns, so that a host that drifts slows all alike.
+TURNS = 15
+STEPS_A_TURN = 3
+
 
 def cold_environment(folder):
     names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR", "XDG_CACHE_HOME")

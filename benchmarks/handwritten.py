@@ -17,11 +17,9 @@ import time
 
 import click
 
-from benchmarks.cold_start import RUN, cold_environment
+from benchmarks.cold_start import RUN, STEPS_A_TURN, TURNS, cold_environment
 
 SIDES = "stock", "thread pool", "run", "new node"
-_TURNS = 15
-_STEPS_A_TURN = 3
 
 
 def _build_configs_in_threads():
@@ -68,7 +66,7 @@ def _run_side():
     print(json.dumps({"seconds": seconds, "error": error, "stats": vars(stats)}), flush=True)
     for _ in sys.stdin:
         timed()
-        print(json.dumps([1000 * timed()[0] for _ in range(_STEPS_A_TURN)]), flush=True)
+        print(json.dumps([1000 * timed()[0] for _ in range(STEPS_A_TURN)]), flush=True)
 
 
 def _start(name, side, folder):
@@ -90,7 +88,7 @@ def _answer(process):
 def _step_ms(processes):
     """By side."""
     times = {side: [] for side in processes}
-    for side, process in [*processes.items()] * _TURNS:
+    for side, process in [*processes.items()] * TURNS:
         print(file=process.stdin, flush=True)
         times[side] += _answer(process)
     return {side: statistics.median(it) for side, it in times.items()}

@@ -19,10 +19,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks.cold_start import RUN, SIDES, cold_environment
+from benchmarks.cold_start import RUN, SIDES, STEPS_A_TURN, TURNS, cold_environment
 
-_TURNS = 15
-_STEPS_A_TURN = 3
 _SAMPLED = 2**16
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _SCRIPT = "from benchmarks.large_models import _run_side; _run_side()"
@@ -57,9 +55,9 @@ def _compare_steps(step, functions, eager):
         parts = (part for part in (slice(1), slice(1, None)) if results[part])
         errors = [relative_error(results[part], references[part]) for part in parts]
         found[name] = {"peak": torch.cuda.max_memory_allocated(), "errors": errors, "wall_ms": []}
-    for name, function in [*functions.items()] * _TURNS:
+    for name, function in [*functions.items()] * TURNS:
         step(function)
-        for _ in range(_STEPS_A_TURN):
+        for _ in range(STEPS_A_TURN):
             start = time.perf_counter()
             step(function)
             found[name]["wall_ms"].append(1000 * (time.perf_counter() - start))

@@ -85,15 +85,16 @@ def stages_to_send(compilation: Compilation, requests: Sequence[Request]) -> tup
 
 
 def _least_s(compilation: Compilation, pieces: int) -> float:
+    """The least time that stock must be expected to take, for all stages to be sent."""
     if compilation.settings.worker_wait_s:
         return 0.0 if pieces > 1 else LEAST_S_IF_ASKED_FOR
     return LEAST_S_IF_SHARED if pieces > 1 or machine.has_other_ranks() else LEAST_S_ALONE
 
 
 def _expects_actors(compilation: Compilation, requests: Sequence[Request]) -> bool:
-    """This process takes seconds to join the cluster, so at first it cannot see those of the head start.
+    """Whether the head start has asked for graph actors, which this process cannot see until it has joined.
 
-    One that has outlived the start of the first compile has asked for graph actors, if there is a GPU.
+    A head start that has asked for nothing ends as the first compile begins. It asks only if there is a GPU.
     """
     if compilation.settings.worker_wait_s or times_candidates() or not compilation.store.waits_for_start:
         return False

@@ -54,14 +54,17 @@ def uses_gpu(inputs: Iterable[object]) -> bool:
 
 def accelerators(graph: GraphModule) -> set[torch.device]:
     """Those of Dynamo's graph or a traced one. It may make tensors on a GPU without having an input there."""
-    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes])
-    return {it.device for it in values if isinstance(it, torch.Tensor) and not (it.is_cpu or it.is_meta)}
+    return {it.device for it in _example_tensors(graph.graph.nodes) if not (it.is_cpu or it.is_meta)}
 
 
 def is_all_on_gpus(graph: GraphModule) -> bool:
     """Whether it is known to have tensors there and nowhere else."""
-    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in all_nodes(graph)])
-    return {it.device.type for it in values if isinstance(it, torch.Tensor)} == {"cuda"}
+    return {it.device.type for it in _example_tensors(all_nodes(graph))} == {"cuda"}
+
+
+def _example_tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
+    return [it for it in values if isinstance(it, torch.Tensor)]
 
 
 def tunes_widely() -> bool:

@@ -79,6 +79,7 @@ def in_store(compilation: Compilation, key: str) -> tuple[object, ...]:
 
 
 def with_machine(key: str) -> tuple[object, ...]:
+    """The same without the checks, for an entry that no added code can have made."""
     return key, machine()
 
 
