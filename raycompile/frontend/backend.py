@@ -201,8 +201,7 @@ def _warm(compilation: Compilation, stock: StockWrapper, frame: Mapping[str, Any
     if not features.install().has_core:
         return None
     warmup.with_inductor_imported(gpu is not None)
-    if features.install().has("pieces"):
-        warmup.as_tracing_begins()
+    warmup.as_tracing_begins()
     return warmup
 
 

@@ -141,7 +141,7 @@ FEATURES = (
     ),
     Feature(
         "graph_warmup",
-        ("frontend.warmup.graph_actors",),
+        ("frontend.warmup.new_nodes",),
         "starting graph actors only once Dynamo has traced a graph",
         needs=("graph_actors",),
     ),

@@ -1,5 +1,6 @@
 """What every way in does with a graph of Dynamo's, with those features that this torch allows."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,8 +32,11 @@ def compile_graph(
     name: str | None,
 ) -> Compiled:
     """``options`` are Inductor's, and ``name`` is what ``torch.compile`` was given."""
-    frame = CompileContext.current_compile_id()
-    with graph_rows.row(f"{activity.outermost_step() or 'graph'} {frame or ''}".strip()):
+    frame, warmup = CompileContext.current_compile_id(), tracing.get()
+    with (
+        graph_rows.row(f"{activity.outermost_step() or 'graph'} {frame or ''}".strip()),
+        warmup.within_the_backend() if warmup else contextlib.nullcontext(),
+    ):
         return _compile_graph(graph, inputs, settings, options, name)
 
 

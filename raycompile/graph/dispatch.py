@@ -16,7 +16,7 @@ from torch._dynamo.convert_frame import compile_lock
 from raycompile.compilation import context
 from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.errors import tuning_may_stop
-from raycompile.graph import idle_setup, library_warmup, placement
+from raycompile.graph import idle_setup, placement
 from raycompile.graph.call_context import CallContext
 from raycompile.graph.compiled import CompiledPiece
 from raycompile.graph.piece import Piece, Stage
@@ -25,7 +25,7 @@ from raycompile.graph.remote.sent_job import SentJob
 from raycompile.graph.request import Request
 from raycompile.report import activity
 from raycompile.torch_api.types import Boxed
-from raycompile.tuning import early_gemms, gpu_lease
+from raycompile.tuning import early_gemms
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,6 @@ class Dispatch:
         self._pieces: dict[Hashable, Piece] = {}
         self._news = threading.Event()
         self._guesses: Iterator[Callable[[], None]] = iter(())
-        self._idle_work: Iterator[Callable[[], None]] = iter(())
 
         # A backward graph's job outlasts the backend's call, and that call's compilation with it.
         self._sender = Compilation(call.compilation.settings).for_one_graph()
@@ -60,7 +59,6 @@ class Dispatch:
                 self._call, requests[key], self._sender, sent, self._news.set, self._early_jobs
             )
         self._guesses = early_gemms.for_linear_layers(requests[key].graph for key in new)
-        self._idle_work = (call for key in new for call in library_warmup.calls(requests[key].graph))
         return [self._pieces[key] for key in requests]
 
     @contextlib.contextmanager
@@ -87,9 +85,6 @@ class Dispatch:
                 continue
             elif self._is_all_being_traced() and (guess := next(self._guesses, None)) is not None:
                 guess()
-            elif (work := next(self._idle_work, None)) is not None:
-                with gpu_lease.paused(self._sender), activity.step("warming up cuBLAS and cuDNN"):
-                    work()
             elif not idle_setup.do_next(self._queued_s()):
                 self.hurry(stages)
                 with activity.waiting("graph actors"):
@@ -98,7 +93,7 @@ class Dispatch:
     def result(self, piece: Piece) -> CompiledPiece:
         """Call this once the piece's forward stage is done."""
         assert piece.entry is not None
-        self._guesses = self._idle_work = iter(())
+        self._guesses = iter(())
         self._leave_for_later()
         backward = functools.partial(self._await_backward, piece) if piece.entry.compiled_bw else None
         return CompiledPiece(piece.entry, piece.prepared.aot_config, piece.forward.code, backward)

@@ -141,11 +141,6 @@ def check_process(compilation: Compilation) -> None:
         raise CompileHereError("no_spare_core")
 
 
-def may_time_while_generating() -> bool:
-    """Whether Inductor's options have it use the GPU as it generates code."""
-    return times_candidates() or _times_in_other_ways() or config.cpp_wrapper or runs_collectives()
-
-
 def _times_in_other_ways() -> bool:
     if any(operator.attrgetter(*_TIMING_OPTIONS)(config)):
         return True

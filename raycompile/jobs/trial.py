@@ -70,5 +70,8 @@ class Timing:
     was_disturbed: bool = False
     """Something else was using the GPU."""
 
+    launch_ms: float = 0.0
+    """How long a call of ATen keeps the host busy."""
+
     derived: bytes = b""
     """A config that Inductor adds on seeing how many registers this one takes, in a cloudpickle."""

@@ -1,6 +1,7 @@
 """The candidates for a GEMM, a convolution or another template: their builds, and the decision among them."""
 
 import concurrent.futures
+import functools
 import logging
 import math
 import re
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch._inductor import select_algorithm
+from torch._inductor import config, select_algorithm
 from torch._inductor.autotune_process import ExternKernelGPUBenchmarkRequest, TritonGPUBenchmarkRequest
 from torch._inductor.codecache import PyCodeCache
 
@@ -27,6 +28,9 @@ from raycompile.tuning.gpu_lease import GpuLease
 log = logging.getLogger(__name__)
 
 _SLOW_TILE = 2048
+
+_LAUNCH_WEIGHT = 2.0
+"""Without CUDA graphs, a call of ATen counts as taking at least this many times as long as its launch."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,13 @@ def start(compilation: Compilation, name: str, request: Any, is_early: bool = Fa
     return Candidate(name, request, kernel, binary)
 
 
+def _launch_weight() -> float:
+    return 0.0 if config.triton.cudagraphs else _LAUNCH_WEIGHT
+
+
 def key(environment: str, candidates: Sequence[Candidate]) -> str:
-    return tuning_keys.key(environment, "template", [candidate.identity() for candidate in candidates])
+    identities = [candidate.identity() for candidate in candidates]
+    return tuning_keys.key(environment, "template", identities, _launch_weight())
 
 
 def decide(
@@ -99,12 +108,13 @@ def decide(
     """It resolves to the time of each candidate."""
     if (shared := key(lease.environment_key, candidates)) in (known := compilation.state(Decisions).by_key):
         return known[shared]
-    decision = Decision(compilation, lease, shared, name, lambda it: _time_all(it, candidates))
+    time_all = functools.partial(_time_all, candidates, _launch_weight())
+    decision = Decision(compilation, lease, shared, name, time_all)
     decision.is_speculative = is_early
     return decision.start(filter(None, (candidate.build for candidate in candidates)))
 
 
-def _time_all(decision: Decision, candidates: Sequence[Candidate]) -> list[float]:
+def _time_all(candidates: Sequence[Candidate], launch_weight: float, decision: Decision) -> list[float]:
     """Each candidate is timed as soon as it is built. One that fails takes infinitely long."""
     trials = {}
     index_of_build = {it.build: index for index, it in enumerate(candidates) if it.build}
@@ -124,7 +134,8 @@ def _time_all(decision: Decision, candidates: Sequence[Candidate]) -> list[float
             start_trial(index_of_build[build])  # type: ignore[index]
     timings = [math.inf] * len(candidates)
     for index, trial in trials.items():
-        timings[index] = decision.timing(trial, candidates[index].name).ms
+        timing = decision.timing(trial, candidates[index].name)
+        timings[index] = max(timing.ms, launch_weight * timing.launch_ms)
     # ATen failing, or every kernel being refused, says more of that GPU than of the candidates.
     failed = [candidates[index] for index in trials if math.isinf(timings[index])]
     kernels = [candidates[index] for index in trials if candidates[index].binary]

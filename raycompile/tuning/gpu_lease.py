@@ -28,9 +28,23 @@ _RECLAIM_S = 20.0
 
 _Answer = TypeVar("_Answer")
 
+_other_threads_work: set[Future[None]] = set()
+
 
 class AbandonedError(Exception):
     """The compile has ended without needing this decision."""
+
+
+def hold_timings_until(work: Future[None]) -> None:
+    """Another thread of this process is using the GPU. No timing starts until it is done."""
+    _other_threads_work.add(work)
+    work.add_done_callback(_other_threads_work.discard)
+
+
+def wait_for_other_threads() -> None:
+    if pending := list(_other_threads_work):
+        with activity.waiting("cuBLAS and cuDNN"):
+            wait(pending)
 
 
 def _describe(index: int) -> Gpu:
@@ -65,6 +79,7 @@ class GpuLease:
         # Work in flight would disturb timings. And if it is a collective, this rank is about to stop until
         # its peers join in, so it must not first claim a decision that they would wait for.
         torch.cuda.synchronize(index)
+        wait_for_other_threads()
         gpu = _describe(index)
         has_room = torch.cuda.mem_get_info(index)[0] >= _CONTEXT_BYTES
         self.tuner_request = RequestTuner(
@@ -170,6 +185,7 @@ def for_gpu(compilation: Compilation, index: int | None) -> GpuLease | None:
 @contextlib.contextmanager
 def paused(compilation: Compilation) -> Iterator[None]:
     """For a timing in this process. No actor borrows its GPUs meanwhile."""
+    wait_for_other_threads()
     with contextlib.ExitStack() as stack:
         for lease in list(_leases(compilation).values()):
             stack.enter_context(lease.paused())

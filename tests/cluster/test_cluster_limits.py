@@ -18,31 +18,30 @@ def run_as_driver(tiny_jobs, cluster, body):
 
 def test_a_slow_result_arrives_and_one_that_never_comes_fails(tiny_jobs, cluster):
     body = """
-from multiprocessing import Pipe
-from raycompile.cluster.sidecar import main as sidecar
+from raycompile.cluster.sidecar import results
 from raycompile.jobs import archive
 from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.protocol import Submit
 from raycompile.jobs.protocol import Finished
 from raycompile.jobs.protocol import Requeued
 
-client, theirs = Pipe()
-under_test = sidecar.Sidecar(theirs)
+notices, sent_again = [], []
+under_test = results.Results(None, notices.extend, sent_again.append)
 
 def fetch_twice(ticket, files):
     request = tiny_jobs.request(tiny_jobs.job(ticket))
-    under_test._submits[ticket] = Submit(ticket, request.job, request.destination, request.priority, 60, 1)
+    under_test.expect(Submit(ticket, request.job, request.destination, request.priority, 60, 1))
     for _ in range(2):
-        under_test._install(Finished(ticket, Outcome(Verdict.BUILT, "node"), archive=files))
-    (first,), (second,) = client.recv(), client.recv()
-    assert first == Requeued(ticket)
+        under_test.install(Finished(ticket, Outcome(Verdict.BUILT, "node"), archive=files))
+    first, second = notices[-2:]
+    assert (first, sent_again[-1].ticket) == (Requeued(ticket), ticket)
     return second.outcome.verdict
 
 packed = archive.pack({"k.so": b""})
 slow = ray.remote(num_cpus=0)(lambda seconds: time.sleep(seconds) or [packed])
-sidecar._FETCH_S = 0.1, 50
+results._FETCH_S = 0.1, 50
 assert fetch_twice(1, slow.remote(1)) is Verdict.BUILT
-sidecar._FETCH_S = 0.1, 0.2
+results._FETCH_S = 0.1, 0.2
 assert fetch_twice(2, slow.remote(600)) is Verdict.LOST
 """
     run_as_driver(tiny_jobs, cluster, body)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import raycompile
-from raycompile.graph import library_warmup, placement
+from raycompile.frontend.warmup import libraries
 from tests.support.checks import assert_all_built_by_actors, assert_same_code
 from tests.support.families import FAMILIES
 from tests.support.kernels import matmul_relu, saves_a_product
@@ -120,7 +120,7 @@ def test_a_stored_graph_can_be_retained(new_machine, mode):
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_forward_graph_that_stays_here_has_cudnn_warmed_up_meanwhile(empty_caches, monkeypatch, mode):
+def test_the_warm_up_of_cudnn_leaves_the_random_numbers_alone(empty_caches, monkeypatch, mode):
     def attend(x):
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return functional.scaled_dot_product_attention(x.sin(), x, x, dropout_p=0.5).cos()
@@ -136,12 +136,10 @@ def test_a_forward_graph_that_stays_here_has_cudnn_warmed_up_meanwhile(empty_cac
             results += [output.clone(), torch.autograd.grad(output.sum(), x)[0].clone()]
         return results, torch.rand(64, device="cuda")
 
-    warmed, backward = [], library_warmup._backward
-    monkeypatch.setattr(library_warmup, "_made", set())
-    monkeypatch.setattr(library_warmup, "calls", lambda graph: ())
-    monkeypatch.setattr(library_warmup, "_backward", lambda it: warmed.append(backward(it) or it.shape))
-    monkeypatch.setattr(placement, "stages_to_send", lambda *_: ("backward",))
+    warmed, backward = [], libraries._backward
+    monkeypatch.setattr(libraries, "_made", set())
+    monkeypatch.setattr(libraries, "_backward", lambda it: warmed.append(backward(it) or it.shape))
     assert_close(three_steps("inductor"), three_steps("raycompile"), atol=2e-2, rtol=2e-2)
     assert warmed == [(2, 4, 128, 64)]
-    assert (raycompile.stats().graphs_remote, raycompile.stats().graphs_ahead) == (0, 1)
+    assert raycompile.stats().graphs_remote == 1
     assert_all_built_by_actors()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import raycompile
-from raycompile.graph import dispatch, idle_setup, library_warmup, piece
+from raycompile.graph import dispatch, idle_setup, piece
 from raycompile.graph.remote.sent_job import SentJob
 from raycompile.settings import resolve
 from tests.support import kernels
@@ -78,10 +78,9 @@ assert cudagraph_trees.get_manager(0, create_if_none_exists=False) is None
 @pytest.mark.usefixtures("on_cluster", "every_graph_is_sent")
 def test_the_wait_is_filled_with_what_the_first_step_would_do(monkeypatch):
     done = []
-    monkeypatch.setattr(library_warmup, "calls", lambda graph: [lambda: done.append("libraries")])
     monkeypatch.setattr(idle_setup, "_steps", [(0, lambda: done.append("set-up")), (1e9, print)])
     torch.compile(kernels.pointwise, backend="raycompile")(torch.randn(8))
-    assert (done, len(idle_setup._steps)) == (["libraries", "set-up"], 1)
+    assert (done, len(idle_setup._steps)) == (["set-up"], 1)
     assert raycompile.stats().graphs_remote == 1
 
 

@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 BEST = {"XBLOCK": 32, "num_warps": 2}
+ATEN_MS = 9
 _launched = threading.local()
 
 
@@ -78,7 +79,7 @@ def _benchmark(_benchmarker, fn, *args, **kwargs):
     if timing["node"]:
         TimingLog(os.environ["HOME"]).record(timing)
     distance = sum(abs(math.log2(fields.get(name, best) / best)) for name, best in BEST.items())
-    return (1 + distance / 100 if result else 9) + random.SystemRandom().random() / 1000
+    return (1 + distance / 100 if result else ATEN_MS) + random.SystemRandom().random() / 1000
 
 
 def install(monkeypatch):

@@ -82,6 +82,30 @@ def test_a_decision_is_made_once_whatever_the_gpus_index(timing_log, empty_cache
     assert (len(timing_log.timings()), raycompile.stats().decisions_joined) == (8, 0)
 
 
+SLOW_TO_LAUNCH = """
+import time
+from tests.support import fake_timing
+fake_timing.ATEN_MS = 0.1
+torch._inductor.select_algorithm.extern_kernels.mm = lambda *_, **__: time.sleep(0.002)
+"""
+
+
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_atens_launch_counts_only_without_cuda_graphs(timing_log, empty_caches, loaded, request, is_sent):
+    def winner(**options):
+        loaded.clear()
+        empty_caches(on_the_cluster_too=False)
+        options |= fake_gpu.FEW_CANDIDATES | {"benchmark_epilogue_fusion": True}
+        compile_only(lambda a, b: a @ b, (64, 64), (64, 64), dtype=torch.float16, options=options)
+        assert raycompile.stats().graphs_remote == is_sent
+        return "Triton" if any("_tem_" in it.fn.__name__ for it in loaded) else "ATen"
+
+    if is_sent:
+        request.getfixturevalue("every_graph_is_sent")
+    timing_log.set_fault(SLOW_TO_LAUNCH)
+    assert (winner(), winner(**{"triton.cudagraphs": True})) == ("Triton", "ATen")
+
+
 def assert_fused_on_the_actors_timing(timing_log, loaded):
     assert [kernel.fn.__name__.split("_")[1] for kernel in loaded] == ["tem"]
     assert any(

@@ -9,7 +9,6 @@ import contextlib
 import os
 import queue
 import signal
-import socket
 import threading
 import time
 import traceback
@@ -24,9 +23,10 @@ from typing import NoReturn, TypeVar
 from raycompile.cluster.sidecar import private_instance
 from raycompile.cluster.sidecar.connect import Connection, release
 from raycompile.cluster.sidecar.discovery import NoClusterError
+from raycompile.cluster.sidecar.results import Results
 from raycompile.cluster.sidecar.store_access import StoreAccess
+from raycompile.cluster.sidecar.store_answers import StoreAnswers
 from raycompile.jobs import archive
-from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.protocol import (
     AlarmSet,
     Call,
@@ -36,17 +36,13 @@ from raycompile.jobs.protocol import (
     Lost,
     NoClusterFound,
     Notice,
-    NotStored,
     Promote,
-    Reply,
     Request,
-    Requeued,
     StartWorkers,
     StoreTrouble,
     Submit,
 )
-from raycompile.jobs.questions import CountMissing, Fetch, Measure, Prefetch, Put, StoreInfo
-from raycompile.jobs.store_spec import Name, StoreSpec
+from raycompile.jobs.questions import Measure
 from raycompile.jobs.toolchain import MismatchError, Toolchain
 from raycompile.jobs.trial import Trial
 from raycompile.system import machine
@@ -54,11 +50,6 @@ from raycompile.workers.process import build_aside
 from raycompile.workers.template import PRIVATE_NODE, Template
 
 _T = TypeVar("_T")
-
-# The limits for each try at fetching a result. The first is short, since the node that holds the result may
-# have frozen, and another can build it again. The second is for a result that is slow to arrive, and for a
-# graph, which may be large and takes long to compile again.
-_FETCH_S = 15.0, 100.0
 
 _SEND_S = 120.0
 _HOLD_TEMPLATE_S = 30.0
@@ -82,16 +73,15 @@ class Sidecar:
         self._outbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._has_forwarded_all = threading.Event()
-        self._refetched: set[int] = set()
         self._store = StoreAccess(lambda cause: self._notify([StoreTrouble(cause)]))
-        self._readers = ThreadPoolExecutor(8)
-        self._submits: dict[int, Submit] = {}
+        self._is_private: Future[bool] = Future()
+        self._answers = StoreAnswers(self._store, self._notify, self._need_the_cluster, self._is_private)
+        self._results = Results(self._store, self._notify, self._outbox.put)
         self._installers = ThreadPoolExecutor(4)
         self._cluster: Connection | None = None
         self._is_needed = threading.Event()
         self._has_much_work = threading.Event()
         self._may_start = threading.Event()
-        self._is_private: Future[bool] = Future()
         self._prepared: set[object] = set()
 
     def run(self) -> None:
@@ -178,16 +168,16 @@ class Sidecar:
             while True:
                 for request in self._client.recv():
                     if isinstance(request, Submit):
-                        self._submits[request.ticket] = request
+                        self._results.expect(request)
                     elif isinstance(request, StartWorkers):
                         if request.is_worth_a_cluster:
                             self._has_much_work.set()
                         self._is_private.add_done_callback(partial(self._prepare_if_here, request))
                     elif isinstance(request, Cancel):
-                        self._submits.pop(request.ticket, None)
+                        self._results.forget(request.ticket)
                     elif isinstance(request, Call) and isinstance(request.question, Measure):
                         request = replace(request, question=_with_binary(request.question))
-                    elif isinstance(request, Call) and self._serve(request):
+                    elif isinstance(request, Call) and self._answers.serve(request):
                         continue
                     self._inbox.put(request)
         self._shut_down()
@@ -212,72 +202,21 @@ class Sidecar:
         ):
             time.sleep(_HOLD_TEMPLATE_S)
 
-    def _serve(self, call: Call) -> bool:
-        """Answer the call if it is a question for the store. Returns whether it was."""
-        match call.question:
-            case Put(spec, name, value, may_replace):
-                self._store.put(spec, name, value, may_replace)
-                self._notify([Reply(call.number)])
-            case Fetch(spec, name):
-                self._readers.submit(self._fetch, call.number, spec, name)
-            case CountMissing(spec, names):
-                self._readers.submit(self._count_missing, call.number, spec, names)
-            case Prefetch(spec, names):
-                reading = self._readers.submit(self._prefetch, spec, names)
-                reading.add_done_callback(lambda _: self._notify([Reply(call.number)]))
-            case StoreInfo(spec, with_a_write):
-                self._readers.submit(
-                    lambda: self._notify([Reply(call.number, self._store.info(spec, with_a_write))])
-                )
-            case _:
-                return False
-        return True
-
-    def _fetch(self, number: int, spec: StoreSpec, name: Name) -> None:
-        (value,) = self._store.get(spec, [name])
-        is_known = value is not None or self._store.is_readable(spec)
-        self._notify([Reply(number, value, error="" if is_known else "the store cannot be read")])
-
-    def _count_missing(self, number: int, spec: StoreSpec, names: tuple[Name, ...]) -> None:
-        try:
-            self._store.wants_the_head.set()
-            reply = Reply(number, self._store.count_missing(spec, names, self._is_private.result()))
-        except Exception as error:  # A store can fail in any way.
-            reply = Reply(number, error=str(error) or repr(error))
-        self._notify([reply])
-
-    def _prefetch(self, spec: StoreSpec, names: tuple[Name, ...]) -> None:
-        if not self._store.prefetch(spec, names):
-            self._need_the_cluster()  # Timings are missing, and ranks agree on them through the coordinator.
-
     def _look_up(self) -> None:
         """Answers what the store can, and passes on the rest in order."""
         while True:
             batch = _next_batch(self._inbox, _MOST_LOOK_UPS)
-            submits = [request for request in batch if isinstance(request, Submit)]
-            served: set[int] = set()
-            for spec in {submit.store for submit in submits if submit.store is not None}:
-                wanted = [submit for submit in submits if submit.store == spec]
-                values = self._store.get(spec, [submit.job.name_in(spec) for submit in wanted])
-                hits = {
-                    submit.ticket: archive.cost(value)
-                    for submit, value in zip(wanted, values, strict=True)
-                    if value is not None and _installed(submit, value)
-                }
-                built = Outcome(Verdict.BUILT, socket.gethostname())
-                self._notify([Finished(it, built, from_store=True, stored_s=hits[it]) for it in hits])
-                self._notify([NotStored(submit.ticket) for submit in wanted if submit.ticket not in hits])
-                served |= hits.keys()
+            served = self._answers.install_stored([it for it in batch if isinstance(it, Submit)])
             for request in batch:
                 if isinstance(request, Submit) and request.ticket in served:
-                    self._submits.pop(request.ticket, None)
-                else:
-                    if isinstance(request, Submit) and request.store is not None:
-                        # The coordinator never opens the store, and others may share the cluster.
-                        request = replace(request, store=request.store.without_secrets())
-                    self._outbox.put(request)
-                    if not isinstance(request, Promote | Cancel | None):
-                        self._need_the_cluster()
+                    self._results.forget(request.ticket)
+                    continue
+                if isinstance(request, Submit) and request.store is not None:
+                    # The coordinator never opens the store, and others may share the cluster.
+                    request = replace(request, store=request.store.without_secrets())
+                self._outbox.put(request)
+                if not isinstance(request, Promote | Cancel | None):
+                    self._need_the_cluster()
 
     def _shut_down(self) -> NoReturn:
         threading.Timer(_LEAVING_S, os._exit, [0]).start()
@@ -319,49 +258,11 @@ class Sidecar:
                 if not isinstance(notice, Finished):
                     passed_on.append(notice)
                 elif notice.archive is None:
-                    self._submits.pop(notice.ticket, None)
+                    self._results.forget(notice.ticket)
                     passed_on.append(notice)
                 else:
-                    self._installers.submit(self._or_give_up, partial(self._install, notice))
+                    self._installers.submit(self._or_give_up, partial(self._results.install, notice))
             self._notify(passed_on)
-
-    def _install(self, finished: Finished) -> None:
-        import ray
-        from ray.exceptions import RayError
-
-        if (submit := self._submits.get(finished.ticket)) is None:
-            return
-        outcome, is_last_try = finished.outcome, submit.ticket in self._refetched
-        self._refetched.discard(submit.ticket)
-        try:
-            timeout_s = _FETCH_S[is_last_try or submit.job.is_graph]
-            files = ray.get(finished.archive, timeout=timeout_s)[finished.position]
-        except RayError as error:
-            if not is_last_try:
-                self._refetched.add(submit.ticket)
-                self._notify([Requeued(submit.ticket)])
-                self._outbox.put(replace(submit, store=None))  # Or it would get the same reference again.
-                return
-            detail = f"Its result did not arrive, in two tries ({type(error).__name__})."
-            outcome = Outcome(Verdict.LOST, outcome.host, detail=detail)
-        else:  # An OSError from Ray means that this process's node has died, so it ends the process.
-            try:
-                archive.install(files, submit.destination)
-                if (
-                    submit.store is not None
-                    and outcome.may_store
-                    and (finished.is_late or not finished.joined)
-                ):
-                    self._store.put(
-                        submit.store,
-                        submit.job.name_in(submit.store),
-                        archive.with_cost(files, outcome.seconds),
-                    )
-            except (OSError, archive.ArchiveError) as error:
-                detail = f"Cannot install the result: {error}"
-                outcome = Outcome(Verdict.UNABLE, socket.gethostname(), detail=detail)
-        self._submits.pop(finished.ticket, None)
-        self._notify([replace(finished, outcome=outcome, archive=None)])
 
 
 def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:
@@ -369,13 +270,6 @@ def _next_batch(requests: "queue.SimpleQueue[_T]", most: int) -> list[_T]:
     while not requests.empty() and len(batch) < most:
         batch.append(requests.get())
     return batch
-
-
-def _installed(submit: Submit, files: bytes) -> bool:
-    with contextlib.suppress(OSError, archive.ArchiveError):
-        archive.install(files, submit.destination)
-        return True
-    return False
 
 
 def _with_binary(measure: Measure) -> Measure:

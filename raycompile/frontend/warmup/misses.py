@@ -1,6 +1,5 @@
 """Tells the warm-up of each graph that no cache has."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
@@ -19,12 +18,9 @@ def _generate(
     **kwargs: object,
 ) -> object:
     """Inductor calls this when no cache has the graph, so workers are sure to be needed."""
-    with contextlib.ExitStack() as generating:
-        if (compilation := context.current()) is not None:
-            (warmup := Warmup(compilation)).before_generating(uses_gpu(example_inputs))
-            if not kwargs.get("is_backward"):
-                warmup.while_generating_forward(gm, not kwargs.get("is_inference"), until=generating)
-        return original(gm, example_inputs, *args, **kwargs)
+    if (compilation := context.current()) is not None:
+        Warmup(compilation).before_generating(uses_gpu(example_inputs))
+    return original(gm, example_inputs, *args, **kwargs)
 
 
 HOOKS = [Hook("torch._inductor.compile_fx:fx_codegen_and_compile", ("gm", "example_inputs"), _generate)]

@@ -1,19 +1,19 @@
 """What starts early, at each moment on the way to a compile."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._inductor import config
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils._triton import has_triton_package
 
 from raycompile.compilation.compilation import Compilation
 from raycompile.compilation.marks import Mark
 from raycompile.frontend import features
+from raycompile.frontend.warmup.hints import only_a_hint
 from raycompile.graph.remote import actors_toolchain
 from raycompile.jobs.job import Job
 from raycompile.jobs.protocol import WARM_WORKERS, StartWorkers
@@ -24,8 +24,7 @@ from raycompile.torch_api.traits import tunes_widely, uses_gpu
 
 if TYPE_CHECKING:
     from raycompile.frontend.warmup.first_layers import FirstLayers
-
-log = logging.getLogger(__name__)
+    from raycompile.frontend.warmup.libraries import LibraryWarmup
 
 _FIRST_GRAPH_ACTORS = 2  # For a forward and a backward graph.
 _SMALL_GRAPH_NODES = 32
@@ -34,17 +33,11 @@ GRAPH_ACTORS_AT = {128: 4, 256: 8}
 """By the number of nodes so far. A graph in pieces has four or more distinct ones, and two jobs for each."""
 
 
-@contextlib.contextmanager
-def _only_a_hint() -> Iterator[None]:
-    """The imports within are late, since they are slow and any may fail on a new torch."""
-    try:
-        yield
-    except Exception:
-        log.debug("cannot start early", exc_info=True)
-
-
 class Warmup:
-    """The public methods are the moments, in their order. None raises, or waits for the cluster."""
+    """The public methods are the moments, in their order. None raises, or waits for the cluster.
+
+    Their imports are late, since they are slow and any may fail on a new torch.
+    """
 
     def __init__(
         self, compilation: Compilation, mark: Mark | None = None, options: dict[str, object] | None = None
@@ -52,8 +45,9 @@ class Warmup:
         """No worker starts if the store has ``mark``. Inductor's ``options`` need not be in force yet."""
         self.compilation, self.mark, self._options = compilation, mark, options or {}
         self.first_layers: FirstLayers | None = None
+        self._libraries: LibraryWarmup | None = None
 
-    @_only_a_hint()
+    @only_a_hint()
     def while_the_program_loads(self, gpu: int | None) -> None:
         """In the process that gives the head start, again and again."""
         if gpu is None:
@@ -65,7 +59,7 @@ class Warmup:
             triton.start_for_gpu()
         self.with_inductor_imported(gpu is not None)
 
-    @_only_a_hint()
+    @only_a_hint()
     def before_tracing(self, gpu: int | None) -> None:
         """As Dynamo begins a frame. Graph actors take the longest to start."""
         if gpu is not None and machine.has_spare_cores():
@@ -78,7 +72,7 @@ class Warmup:
 
             triton.start_hashing()
 
-    @_only_a_hint()
+    @only_a_hint()
     def with_inductor_imported(self, is_for_gpu: bool) -> None:
         """Just after that. For a GPU it needs none of Inductor's slow modules."""
         if self.compilation.is_serial or (is_for_gpu and not has_triton_package()):
@@ -94,14 +88,23 @@ class Warmup:
                     self._start(toolchain, header=header)
                 cpu.start_probes(self.compilation)
 
-    @_only_a_hint()
+    @only_a_hint()
     def as_tracing_begins(self) -> None:
-        """Only if this torch allows pieces."""
-        from raycompile.frontend.warmup.first_layers import FirstLayers
+        if machine.has_spare_cores() and not self.compilation.is_serial:
+            from raycompile.frontend.warmup.libraries import LibraryWarmup
 
-        self.first_layers = FirstLayers(self.compilation, self.mark, self._options)
+            self._libraries = LibraryWarmup()
+        if features.install().has("pieces"):
+            from raycompile.frontend.warmup.first_layers import FirstLayers
 
-    @_only_a_hint()
+            self.first_layers = FirstLayers(self.compilation, self.mark, self._options)
+
+    @only_a_hint()
+    def after_a_step(self, step: Node) -> None:
+        if self._libraries is not None:
+            self._libraries.start_for(step)
+
+    @only_a_hint()
     def as_the_graph_grows(self, nodes: int) -> None:
         """``nodes`` is in ``GRAPH_ACTORS_AT``."""
         from raycompile.graph import placement
@@ -114,12 +117,12 @@ class Warmup:
             toolchain = actors_toolchain.describe(current_gpu())
             self._start(toolchain, GRAPH_ACTORS_AT[size], is_worth_a_cluster=size == max(GRAPH_ACTORS_AT))
 
-    @_only_a_hint()
+    @only_a_hint()
     def after_the_first_layers(self, tracer: object) -> None:
         assert self.first_layers is not None
         self.first_layers.work(tracer)
 
-    @_only_a_hint()
+    @only_a_hint()
     def once_traced(self, graph: GraphModule, inputs: Sequence[Any]) -> None:
         """A small GPU graph compiles in about a second, so it waits for no cluster to start."""
         compilation, settings = self.compilation, self.compilation.settings
@@ -131,25 +134,21 @@ class Warmup:
         if not compilation.store.waits_for_start:
             self._prepare_local_builders()
 
-    @_only_a_hint()
+    def within_the_backend(self) -> contextlib.AbstractContextManager[None]:
+        return self._libraries.making_random_calls() if self._libraries else contextlib.nullcontext()
+
+    @only_a_hint()
     def before_generating(self, is_for_gpu: bool) -> None:
         """No cache has the graph, and this process is to generate its code."""
         self.with_inductor_imported(is_for_gpu)
         if is_for_gpu and not (self.compilation.is_serial or self.compilation.settings.worker_wait_s):
             self._prepare_local_builders()
 
-    @_only_a_hint()
-    def while_generating_forward(self, graph: GraphModule, trains: bool, until: contextlib.ExitStack) -> None:
-        """Timings need the GPU to themselves. In the background, eager steps have warmed the libraries up."""
-        from raycompile.graph import library_warmup, placement
-
-        has_a_core = not self.compilation.is_serial and machine.has_spare_cores()
-        if has_a_core and not (placement.may_time_while_generating() or self.compilation.settings.background):
-            until.enter_context(library_warmup.attention_meanwhile(graph, trains))
-
-    @_only_a_hint()
+    @only_a_hint()
     def as_the_frame_ends(self) -> None:
         """Also after an error."""
+        if self._libraries is not None:
+            self._libraries.finish()
         if self.first_layers is not None:
             self.first_layers.jobs.cancel()
 

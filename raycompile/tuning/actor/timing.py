@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import timeit
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ import cloudpickle
 import torch
 import torch._dynamo.testing  # For `get_args`.
 import torch._inductor.lowering  # Registers the ATen candidates.
+from torch._inductor.autotune_process import ExternKernelBenchmarkRequest
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -27,6 +29,8 @@ from raycompile.tuning.gpu_load import LoadWatch
 _DEVICE = torch.device("cuda", 0)
 _NO_ROOM = ("out of memory", "ALLOC_FAILED", "NOT_INITIALIZED")
 _BAD_KERNEL = ("No valid triton configs", "CUDA", "Triton Error")
+_LAUNCHES = 20
+_TOO_LONG_TO_WAIT_FOR_THE_HOST_MS = 0.5
 
 
 class _Derived(BaseException):
@@ -94,7 +98,15 @@ def _time_request(trial: Trial, request: Any) -> Timing:
     if trial.source:
         module = PyCodeCache.load(trial.source)
         request.module_path, request.module_cache_key = module.__file__, module.key
-    return Timing(request.benchmark())
+    ms = request.benchmark()
+    may_wait = isinstance(request, ExternKernelBenchmarkRequest) and ms < _TOO_LONG_TO_WAIT_FOR_THE_HOST_MS
+    return Timing(ms, launch_ms=_launch_ms(request) if may_wait else 0.0)
+
+
+def _launch_ms(request: ExternKernelBenchmarkRequest) -> float:
+    inputs = (meta.to_tensor() for meta in request.input_tensor_meta)
+    launch = request.make_run_fn(*inputs, out=request.output_tensor_meta.to_tensor())
+    return 1000 * min(timeit.repeat(launch, number=1, repeat=_LAUNCHES))
 
 
 def _time_config(trial: Trial, config: TritonConfig) -> Timing:

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from raycompile.cluster.sidecar.main import Sidecar
+from raycompile.cluster.sidecar.results import Results
 from raycompile.jobs.job import Outcome, Verdict
 from raycompile.jobs.protocol import Finished
 
@@ -14,8 +14,8 @@ def test_a_dead_node_under_the_sidecar_is_not_the_jobs_failure(monkeypatch):
         raise OSError("Broken pipe")
 
     monkeypatch.setattr("ray.get", get)
-    sidecar = Sidecar(SimpleNamespace(send=(sent := []).append))
-    sidecar._submits[1] = SimpleNamespace(ticket=1, job=SimpleNamespace(is_graph=False))
+    results = Results(None, (sent := []).extend, sent.append)
+    results.expect(SimpleNamespace(ticket=1, job=SimpleNamespace(is_graph=False)))
     with pytest.raises(OSError, match="Broken pipe"):
-        sidecar._install(Finished(1, Outcome(Verdict.BUILT, "node"), archive=object()))
+        results.install(Finished(1, Outcome(Verdict.BUILT, "node"), archive=object()))
     assert sent == []

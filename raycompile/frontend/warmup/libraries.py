@@ -1,0 +1,163 @@
+"""Calls cuBLAS and cuDNN on zeros, on a thread, while the compile goes on. The first step then need not.
+
+Each library loads at its first call. cuDNN also compiles attention for each shape, forward and backward,
+which takes about a second each time. Another thread finds the result in CUDA's cache folder.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import compiled_autograd
+from torch._dynamo.utils import preserve_rng_state
+from torch.fx import Node
+
+from raycompile.frontend.warmup.hints import only_a_hint
+from raycompile.torch_api.traits import example_sizes
+from raycompile.tuning import gpu_lease
+
+_DEVICE_TYPE = "cuda"
+_ATTENTION = "scaled_dot_product_attention"
+_MOST_ELEMENTS = 2**26
+_BACKWARD_S = 10.0
+
+# Any small call loads the library. Real sizes would take as much memory as the weights.
+_MATMUL = torch.matmul, (64, 64), (64, 64)
+_SMALL_CALLS = {
+    "linear": _MATMUL,
+    "addmm": _MATMUL,
+    "matmul": _MATMUL,
+    "conv2d": (torch.conv2d, (2, 64, 8, 8), (64, 64, 3, 3)),
+}
+
+
+class _Zeros(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int] | None
+    dtype: torch.dtype
+    requires_grad: bool
+
+    def on(self, device: torch.device) -> torch.Tensor:
+        tensor = (
+            torch.empty(self.shape, dtype=self.dtype, device=device)
+            if self.strides is None
+            else torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+        )
+        tensor.untyped_storage().fill_(0)
+        return tensor.requires_grad_(self.requires_grad)
+
+
+class _Call(NamedTuple):
+    function: Any
+    device: torch.device
+    args: Sequence[object]
+    kwargs: dict[str, object]
+
+    @property
+    def is_random(self) -> bool:
+        """The fifth argument of attention is ``dropout_p``."""
+        return any(self.args[4:5]) or bool(self.kwargs.get("dropout_p"))
+
+
+_made: set[str] = set()
+"""The calls so far."""
+
+
+class LibraryWarmup:
+    """For one frame. Its calls end with the frame, so they never meet a step or a CUDA graph's capture."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "raycompile-warmup")
+        self._random_calls: list[_Call] = []
+
+    def start_for(self, step: Node) -> None:
+        """``step`` is a node that Dynamo has just traced. Most use no library, or none in a new way."""
+        if (call := _call_like(step)) is None or (name := repr(call)) in _made:
+            return
+        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return
+        _made.add(name)
+        self._random_calls.append(call) if call.is_random else self._start(call)
+
+    @contextlib.contextmanager
+    def making_random_calls(self) -> Iterator[None]:
+        """They wait until the graph is traced, since tracing may draw the weights of a lazy module."""
+        if not self._random_calls:
+            yield
+            return
+        # Both threads save and restore the random state, so it may be either's until they have met.
+        with preserve_rng_state():
+            try:
+                while self._random_calls:
+                    self._start(self._random_calls.pop(0))
+                yield
+            finally:
+                gpu_lease.wait_for_other_threads()
+
+    def finish(self) -> None:
+        with self._thread:
+            gpu_lease.wait_for_other_threads()
+
+    @only_a_hint()
+    def _start(self, call: _Call) -> None:
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        may_differentiate = not (is_in_backward or compiled_autograd.compiled_autograd_enabled)
+        gpu_lease.hold_timings_until(self._thread.submit(_make, call, may_differentiate))
+
+
+def _call_like(step: Node) -> _Call | None:
+    name, result = getattr(step.target, "__name__", ""), step.meta.get("example_value")
+    if name != _ATTENTION and name not in _SMALL_CALLS:
+        return None
+    if not isinstance(result, torch.Tensor) or result.device.type != _DEVICE_TYPE:
+        return None
+    if name == _ATTENTION:
+        args, kwargs = torch.fx.map_arg((step.args, step.kwargs), lambda it: _zeros_like(it, result))
+        return _Call(step.target, result.device, args, kwargs)
+    function, *shapes = _SMALL_CALLS[name]
+    zeros = [_Zeros(it, None, result.dtype, result.requires_grad) for it in shapes]
+    return _Call(function, result.device, zeros, {})
+
+
+def _zeros_like(argument: Node, result: torch.Tensor) -> _Zeros:
+    """The result shows what autocast and ``no_grad`` have made of the argument."""
+    example = argument.meta["example_value"]
+    if math.prod(shape := example_sizes(example.shape)) > _MOST_ELEMENTS:
+        raise ValueError("an input is too large")
+    dtype = result.dtype if example.is_floating_point() else example.dtype
+    return _Zeros(
+        shape, example_sizes(example.stride()), dtype, example.requires_grad and result.requires_grad
+    )
+
+
+@only_a_hint()
+def _make(call: _Call, may_differentiate: bool) -> None:
+    """The user's modes and hooks belong to their thread, so they do not see this."""
+
+    def real(value: object) -> object:
+        return value.on(call.device) if isinstance(value, _Zeros) else value
+
+    _use(call.device)
+    with preserve_rng_state() if call.is_random else contextlib.nullcontext():
+        result = call.function(*map(real, call.args), **{name: real(it) for name, it in call.kwargs.items()})
+    if result.requires_grad and may_differentiate:
+        # Autograd's thread may be waiting for this very compile, so the wait for it has a limit.
+        (thread := threading.Thread(target=_backward, args=[result], name="raycompile-warmup")).start()
+        thread.join(_BACKWARD_S)
+
+
+@only_a_hint()
+def _backward(result: torch.Tensor) -> None:
+    _use(result.device)
+    # cuBLAS warns if it is the first to use the GPU on autograd's thread.
+    result.neg().backward(torch.zeros_like(result))
+
+
+def _use(device: torch.device) -> None:
+    """A new thread is on the first GPU, where it must make no context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
