@@ -123,7 +123,8 @@ def serve_inductor() -> None:
 
 def _hooks_are_in(settings: Settings) -> bool:
     """Install the hooks, and count each feature that this torch does not allow."""
-    installation = features.install()
+    with collecting_less():  # The first call imports Inductor.
+        installation = features.install()
     for feature, cause in installation.missing.items():
         if feature.builds_kernels and not settings.fallback:
             raise failures.without_fallback(cause)

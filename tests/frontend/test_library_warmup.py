@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -18,9 +19,10 @@ from tests.support.pieces import without_codegen
 pytestmark = pytest.mark.usefixtures("on_cluster", "traced_only")
 
 
-def attend(x, weight, dropout_p=0.0):
+def attend(x, weight, dropout_p=0.0, first=SDPBackend.CUDNN_ATTENTION):
     query = (x @ weight @ weight).transpose(1, 2)
-    return scaled_dot_product_attention(query, query, query, dropout_p=dropout_p, is_causal=True)
+    with sdpa_kernel([first, SDPBackend.MATH], set_priority=True):
+        return scaled_dot_product_attention(query, query, query, dropout_p=dropout_p, is_causal=True)
 
 
 def inputs():
@@ -34,6 +36,7 @@ def differentiated(monkeypatch):
     monkeypatch.setattr(
         libraries, "_backward", lambda it: results.append(backward(it) or (it.shape, it.dtype))
     )
+    monkeypatch.setattr(libraries, "_cudnns_attention", lambda *it: scaled_dot_product_attention(*it[:6]))
     monkeypatch.setattr(libraries, "_DEVICE_TYPE", "cpu")
     monkeypatch.setattr(libraries, "_made", set())
     monkeypatch.setattr("raycompile.system.machine.has_spare_cores", lambda: True)
@@ -63,8 +66,13 @@ def test_the_calls_go_on_beside_dynamos_tracing(differentiated):
 
 def test_nothing_is_differentiated_for_inference(differentiated):
     with torch.no_grad():
-        without_codegen(lambda x: scaled_dot_product_attention(x, x, x))(inputs()[0].requires_grad_())
-    assert (len(libraries._made), differentiated) == (1, [])
+        without_codegen(attend, dynamic=True)(*inputs())
+    assert (len(libraries._made), differentiated) == (2, [])
+
+
+def test_an_attention_that_is_not_cudnns_is_left_out(differentiated):
+    without_codegen(attend)(*inputs(), first=SDPBackend.FLASH_ATTENTION)
+    assert differentiated == [((64, 64), torch.float32)]
 
 
 def test_a_large_attention_is_left_out(differentiated, monkeypatch):

@@ -7,17 +7,18 @@ which takes about a second each time. Another thread finds the result in CUDA's 
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import preserve_rng_state
-from torch.fx import Node
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
 
 from raycompile.frontend.warmup.hints import only_a_hint
-from raycompile.torch_api.traits import example_sizes
+from raycompile.torch_api.traits import example_sizes, plain_tensors
 from raycompile.tuning import gpu_lease
 
 _DEVICE_TYPE = "cuda"
@@ -52,15 +53,10 @@ class _Zeros(NamedTuple):
 
 
 class _Call(NamedTuple):
-    function: Any
+    function: Callable[..., torch.Tensor]
     device: torch.device
     args: Sequence[object]
-    kwargs: dict[str, object]
-
-    @property
-    def is_random(self) -> bool:
-        """The fifth argument of attention is ``dropout_p``."""
-        return any(self.args[4:5]) or bool(self.kwargs.get("dropout_p"))
+    is_random: bool = False
 
 
 _made: set[str] = set()
@@ -74,9 +70,9 @@ class LibraryWarmup:
         self._thread = ThreadPoolExecutor(1, "raycompile-warmup")
         self._random_calls: list[_Call] = []
 
-    def start_for(self, step: Node) -> None:
-        """``step`` is a node that Dynamo has just traced. Most use no library, or none in a new way."""
-        if (call := _call_like(step)) is None or (name := repr(call)) in _made:
+    def start_for(self, target: object, args: Sequence[Any], kwargs: dict[str, Any], result: object) -> None:
+        """Dynamo has just made this call on fake tensors. Most use no library, or none in a new way."""
+        if (call := _call_like(target, args, kwargs, result)) is None or (name := repr(call)) in _made:
             return
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return
@@ -109,41 +105,64 @@ class LibraryWarmup:
         gpu_lease.hold_timings_until(self._thread.submit(_make, call, may_differentiate))
 
 
-def _call_like(step: Node) -> _Call | None:
-    name, result = getattr(step.target, "__name__", ""), step.meta.get("example_value")
-    if name != _ATTENTION and name not in _SMALL_CALLS:
+def _call_like(target: object, args: Sequence[Any], kwargs: dict[str, Any], result: object) -> _Call | None:
+    if (name := getattr(target, "__name__", "")) != _ATTENTION and name not in _SMALL_CALLS:
         return None
     if not isinstance(result, torch.Tensor) or result.device.type != _DEVICE_TYPE:
         return None
     if name == _ATTENTION:
-        args, kwargs = torch.fx.map_arg((step.args, step.kwargs), lambda it: _zeros_like(it, result))
-        return _Call(step.target, result.device, args, kwargs)
+        # The choice must be read now, since `sdpa_kernel` changes it for all threads.
+        is_cudnns = _cur_sdpa_kernel_backends(with_priority=True)[0] == SDPBackend.CUDNN_ATTENTION
+        return _attention_like(result, *args, **kwargs) if is_cudnns else None
     function, *shapes = _SMALL_CALLS[name]
-    zeros = [_Zeros(it, None, result.dtype, result.requires_grad) for it in shapes]
-    return _Call(function, result.device, zeros, {})
-
-
-def _zeros_like(argument: Node, result: torch.Tensor) -> _Zeros:
-    """The result shows what autocast and ``no_grad`` have made of the argument."""
-    example = argument.meta["example_value"]
-    if math.prod(shape := example_sizes(example.shape)) > _MOST_ELEMENTS:
-        raise ValueError("an input is too large")
-    dtype = result.dtype if example.is_floating_point() else example.dtype
-    return _Zeros(
-        shape, example_sizes(example.stride()), dtype, example.requires_grad and result.requires_grad
+    return _Call(
+        function, result.device, [_Zeros(it, None, result.dtype, result.requires_grad) for it in shapes]
     )
+
+
+def _attention_like(
+    result: torch.Tensor,
+    /,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> _Call:
+    """The other parameters are those of ``scaled_dot_product_attention``."""
+    tensors = [it if it is None else _zeros_like(it, result) for it in (query, key, value, attn_mask)]
+    numbers = [getattr(getattr(it, "node", None), "hint", it) for it in (dropout_p, is_causal, scale)]
+    return _Call(_cudnns_attention, result.device, [*tensors, *numbers, enable_gqa], bool(numbers[0]))
+
+
+def _zeros_like(argument: torch.Tensor, result: torch.Tensor) -> _Zeros:
+    """The result shows what autocast and ``no_grad`` have made of it. A mask gets that dtype too."""
+    local = next(plain_tensors(argument))
+    if math.prod(shape := example_sizes(local.shape)) > _MOST_ELEMENTS:
+        raise ValueError("an input is too large")
+    return _Zeros(
+        shape, example_sizes(local.stride()), result.dtype, argument.requires_grad and result.requires_grad
+    )
+
+
+def _cudnns_attention(*args: Any) -> torch.Tensor:
+    *tensors, dropout_p, is_causal, scale, enable_gqa = args
+    if not can_use_cudnn_attention(SDPAParams(*tensors, dropout_p, is_causal, enable_gqa)):
+        raise ValueError("cuDNN has no such attention")
+    trains = any(it.requires_grad for it in tensors[:3])
+    attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+    return attend(*tensors, trains, dropout_p, is_causal, scale=scale)[0]
 
 
 @only_a_hint()
 def _make(call: _Call, may_differentiate: bool) -> None:
     """The user's modes and hooks belong to their thread, so they do not see this."""
-
-    def real(value: object) -> object:
-        return value.on(call.device) if isinstance(value, _Zeros) else value
-
     _use(call.device)
     with preserve_rng_state() if call.is_random else contextlib.nullcontext():
-        result = call.function(*map(real, call.args), **{name: real(it) for name, it in call.kwargs.items()})
+        result = call.function(*(it.on(call.device) if isinstance(it, _Zeros) else it for it in call.args))
     if result.requires_grad and may_differentiate:
         # Autograd's thread may be waiting for this very compile, so the wait for it has a limit.
         (thread := threading.Thread(target=_backward, args=[result], name="raycompile-warmup")).start()

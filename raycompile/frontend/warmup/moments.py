@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._inductor import config
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.utils._triton import has_triton_package
 
 from raycompile.compilation.compilation import Compilation
@@ -100,9 +100,11 @@ class Warmup:
             self.first_layers = FirstLayers(self.compilation, self.mark, self._options)
 
     @only_a_hint()
-    def after_a_step(self, step: Node) -> None:
+    def after_a_call(
+        self, target: object, args: Sequence[Any], kwargs: dict[str, Any], result: object
+    ) -> None:
         if self._libraries is not None:
-            self._libraries.start_for(step)
+            self._libraries.start_for(target, args, kwargs, result)
 
     @only_a_hint()
     def as_the_graph_grows(self, nodes: int) -> None:
