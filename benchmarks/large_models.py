@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import click
@@ -22,6 +23,7 @@ import click
 from benchmarks.cold_start import RUN, SIDES, STEPS_A_TURN, TURNS, cold_environment
 
 _SAMPLED = 2**16
+_LEAST_TIMED_S = 8
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _SCRIPT = "from benchmarks.large_models import _run_side; _run_side()"
 """It is the same for each side, since the store knows a program by its command."""
@@ -35,7 +37,11 @@ def _sample(results):
 
 
 def _compare_steps(step, functions, eager):
-    """By name: each function's wall time, GPU time, peak memory and errors."""
+    """By name: each function's wall time, GPU time, peak memory and errors.
+
+    A shared host flips between two speeds, so one side's median can be of the fast and another's of the slow.
+    The ratio to the first function is therefore taken turn by turn.
+    """
     import torch
 
     from benchmarks.first_step import relative_error, step_ms
@@ -43,6 +49,12 @@ def _compare_steps(step, functions, eager):
     def seeded(function):
         torch.manual_seed(0)
         return _sample(step(function))
+
+    def turn_ms(function):
+        step(function)
+        return 1000 * statistics.median(
+            timeit.repeat(lambda: step(function), "gc.enable()", number=1, repeat=STEPS_A_TURN)
+        )
 
     with torch.compiler.set_stance("force_eager"):
         references = seeded(eager)
@@ -54,15 +66,15 @@ def _compare_steps(step, functions, eager):
             results = seeded(function)
         parts = (part for part in (slice(1), slice(1, None)) if results[part])
         errors = [relative_error(results[part], references[part]) for part in parts]
-        found[name] = {"peak": torch.cuda.max_memory_allocated(), "errors": errors, "wall_ms": []}
-    for name, function in [*functions.items()] * TURNS:
-        step(function)
-        for _ in range(STEPS_A_TURN):
-            start = time.perf_counter()
-            step(function)
-            found[name]["wall_ms"].append(1000 * (time.perf_counter() - start))
-    for name, function in functions.items():  # The profiler slows later launches, so it comes last.
-        found[name]["wall_ms"] = statistics.median(found[name]["wall_ms"])
+        found[name] = {"peak": torch.cuda.max_memory_allocated(), "errors": errors}
+    turns, end = [], time.perf_counter() + _LEAST_TIMED_S
+    while len(turns) < TURNS or time.perf_counter() < end:
+        turns.append([turn_ms(function) for function in functions.values()])
+    # The profiler slows later launches, so it comes last.
+    for side, (name, function) in enumerate(functions.items()):
+        found[name]["turns_ms"] = [turn[side] for turn in turns]
+        found[name]["wall_ms"] = statistics.median(found[name]["turns_ms"])
+        found[name]["ratio"] = statistics.median(turn[side] / turn[0] for turn in turns)
         found[name]["gpu_ms"] = step_ms(lambda function=function: step(function), "cuda", steps=5)
     return found
 
@@ -138,6 +150,7 @@ def _row(name, side, run):
     cells = [
         *(name, side, f"{run['seconds']:.1f}", f"{run['dynamo_s']:.1f}"),
         both(lambda it: f"{it['wall_ms']:.2f}"),
+        both(lambda it: f"{it['ratio']:.3f}"),
         both(lambda it: f"{it['gpu_ms']:.2f}"),
         both(lambda it: f"{it['peak'] / 1e9:.2f}"),
         both(lambda it: "/".join(f"{error:.3f}" for error in it["errors"])),
@@ -160,6 +173,7 @@ def main(workloads, sides, log, folder):
         "Seconds",
         "In Dynamo",
         "Wall, ms",
+        "Turn by turn",
         "GPU, ms",
         "Peak, GB",
         "Errors",
