@@ -142,7 +142,7 @@ FEATURES = (
     Feature(
         "graph_warmup",
         ("frontend.warmup.new_nodes",),
-        "starting graph actors only once Dynamo has traced a graph",
+        "starting nothing while Dynamo traces a graph",
         needs=("graph_actors",),
     ),
     Feature("background", ("background.deferral",), "compiling in the foreground", needs=("graph_actors",)),

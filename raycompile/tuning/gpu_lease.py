@@ -6,7 +6,7 @@ import pickle
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
@@ -42,9 +42,10 @@ def hold_timings_until(work: Future[None]) -> None:
 
 
 def wait_for_other_threads() -> None:
-    if pending := list(_other_threads_work):
-        with activity.waiting("cuBLAS and cuDNN"):
-            wait(pending)
+    for work in list(_other_threads_work):
+        # `wait` would not wake for work that is cancelled in its queue.
+        with activity.waiting("another thread's use of the GPU"), contextlib.suppress(CancelledError):
+            work.exception()
 
 
 def _describe(index: int) -> Gpu:
@@ -76,10 +77,10 @@ class GpuLease:
     """The loan of one GPU. It is made on the compiling thread, and decisions use it from their threads."""
 
     def __init__(self, compilation: Compilation, index: int) -> None:
+        wait_for_other_threads()
         # Work in flight would disturb timings. And if it is a collective, this rank is about to stop until
         # its peers join in, so it must not first claim a decision that they would wait for.
         torch.cuda.synchronize(index)
-        wait_for_other_threads()
         gpu = _describe(index)
         has_room = torch.cuda.mem_get_info(index)[0] >= _CONTEXT_BYTES
         self.tuner_request = RequestTuner(

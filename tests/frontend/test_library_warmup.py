@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import raycompile
 from raycompile.compilation.compilation import Compilation
+from raycompile.frontend import pipeline
 from raycompile.frontend.warmup import libraries
 from raycompile.settings import resolve
 from raycompile.tuning import gpu_lease
@@ -32,7 +33,13 @@ def inputs():
 @pytest.fixture(autouse=True)
 def differentiated(monkeypatch):
     """The shape and dtype of each result of a warm-up whose backward has run."""
+
+    def compile_slowly(*args, compile_graph=pipeline._compile_graph):
+        gpu_lease.wait_for_other_threads()
+        return compile_graph(*args)
+
     results, backward = [], libraries._backward
+    monkeypatch.setattr(pipeline, "_compile_graph", compile_slowly)
     monkeypatch.setattr(
         libraries, "_backward", lambda it: results.append(backward(it) or (it.shape, it.dtype))
     )
@@ -75,10 +82,25 @@ def test_an_attention_that_is_not_cudnns_is_left_out(differentiated):
     assert differentiated == [((64, 64), torch.float32)]
 
 
-def test_a_large_attention_is_left_out(differentiated, monkeypatch):
-    monkeypatch.setattr(libraries, "_MOST_ELEMENTS", 100)
-    without_codegen(attend)(*inputs())
-    assert differentiated == [((64, 64), torch.float32)]
+@pytest.mark.parametrize(("length", "calls"), [(5, 1), (500, 0)])
+def test_a_large_attention_is_left_out_even_on_a_small_slice(monkeypatch, length, calls):
+    monkeypatch.setattr(libraries, "_MOST_ELEMENTS", 1000)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True):
+        without_codegen(lambda x: scaled_dot_product_attention(x, x, x))(
+            torch.ones(2, 3, length, 8)[:, :, :5]
+        )
+    assert len(libraries._made) == calls
+
+
+def test_an_error_waits_for_no_further_call(monkeypatch):
+    def fail(x, weight):
+        return attend(x, weight) + torch.ones(7)
+
+    made = []
+    monkeypatch.setattr(libraries, "_make", lambda call, _: made.append(call) or time.sleep(3))
+    with pytest.raises(RuntimeError):
+        without_codegen(fail)(*inputs())
+    assert (len(libraries._made), len(made)) == (2, 1)
 
 
 def test_random_numbers_are_left_alone_even_those_drawn_during_tracing(differentiated, monkeypatch):

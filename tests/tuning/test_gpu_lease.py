@@ -1,3 +1,5 @@
+import threading
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -15,3 +17,13 @@ def test_a_gpu_that_is_known_by_index_is_lent_under_its_uuid(monkeypatch, model,
         "torch.cuda.get_device_properties", lambda _: SimpleNamespace(name=model, uuid="12ab")
     )
     assert gpu_lease._describe(0).name == name
+
+
+def test_timings_go_on_once_another_threads_work_is_cancelled():
+    gpu_lease.hold_timings_until(work := Future())
+    (waiting := threading.Thread(target=gpu_lease.wait_for_other_threads, daemon=True)).start()
+    waiting.join(0.2)
+    assert waiting.is_alive()
+    work.cancel()
+    waiting.join(30)
+    assert not waiting.is_alive()

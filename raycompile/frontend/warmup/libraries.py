@@ -6,6 +6,7 @@ which takes about a second each time. Another thread finds the result in CUDA's 
 
 import contextlib
 import math
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
 
 from raycompile.frontend.warmup.hints import only_a_hint
+from raycompile.report import activity
 from raycompile.torch_api.traits import example_sizes, plain_tensors
 from raycompile.tuning import gpu_lease
 
@@ -64,7 +66,7 @@ _made: set[str] = set()
 
 
 class LibraryWarmup:
-    """For one frame. Its calls end with the frame, so they never meet a step or a CUDA graph's capture."""
+    """For one frame. Its calls end with the frame, to keep them from a step or a CUDA graph's capture."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "raycompile-warmup")
@@ -77,7 +79,10 @@ class LibraryWarmup:
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return
         _made.add(name)
-        self._random_calls.append(call) if call.is_random else self._start(call)
+        if call.is_random:
+            self._random_calls.append(call)
+        else:
+            self._start(call)
 
     @contextlib.contextmanager
     def making_random_calls(self) -> Iterator[None]:
@@ -92,11 +97,12 @@ class LibraryWarmup:
                     self._start(self._random_calls.pop(0))
                 yield
             finally:
-                gpu_lease.wait_for_other_threads()
+                self.finish()
 
     def finish(self) -> None:
-        with self._thread:
-            gpu_lease.wait_for_other_threads()
+        """A call that has not begun is left to the step."""
+        with activity.waiting("cuBLAS and cuDNN"):
+            self._thread.shutdown(cancel_futures=True)
 
     @only_a_hint()
     def _start(self, call: _Call) -> None:
@@ -141,11 +147,10 @@ def _attention_like(
 def _zeros_like(argument: torch.Tensor, result: torch.Tensor) -> _Zeros:
     """The result shows what autocast and ``no_grad`` have made of it. A mask gets that dtype too."""
     local = next(plain_tensors(argument))
-    if math.prod(shape := example_sizes(local.shape)) > _MOST_ELEMENTS:
+    shape, strides = example_sizes(local.shape), example_sizes(local.stride())
+    if max(math.prod(shape), *map(operator.mul, shape, strides)) > _MOST_ELEMENTS:  # It may be a slice.
         raise ValueError("an input is too large")
-    return _Zeros(
-        shape, example_sizes(local.stride()), result.dtype, argument.requires_grad and result.requires_grad
-    )
+    return _Zeros(shape, strides, result.dtype, argument.requires_grad and result.requires_grad)
 
 
 def _cudnns_attention(*args: Any) -> torch.Tensor:

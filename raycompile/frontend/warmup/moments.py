@@ -149,10 +149,10 @@ class Warmup:
     @only_a_hint()
     def as_the_frame_ends(self) -> None:
         """Also after an error."""
-        if self._libraries is not None:
-            self._libraries.finish()
         if self.first_layers is not None:
             self.first_layers.jobs.cancel()
+        if self._libraries is not None:
+            self._libraries.finish()
 
     def _prepare_local_builders(self) -> None:
         if self.compilation.settings.fallback and has_triton_package():

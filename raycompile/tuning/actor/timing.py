@@ -30,7 +30,7 @@ _DEVICE = torch.device("cuda", 0)
 _NO_ROOM = ("out of memory", "ALLOC_FAILED", "NOT_INITIALIZED")
 _BAD_KERNEL = ("No valid triton configs", "CUDA", "Triton Error")
 _LAUNCHES = 20
-_TOO_LONG_TO_WAIT_FOR_THE_HOST_MS = 0.5
+_SMALL_KERNEL_MS = 0.5  # A longer one hides any launch.
 
 
 class _Derived(BaseException):
@@ -99,8 +99,8 @@ def _time_request(trial: Trial, request: Any) -> Timing:
         module = PyCodeCache.load(trial.source)
         request.module_path, request.module_cache_key = module.__file__, module.key
     ms = request.benchmark()
-    may_wait = isinstance(request, ExternKernelBenchmarkRequest) and ms < _TOO_LONG_TO_WAIT_FOR_THE_HOST_MS
-    return Timing(ms, launch_ms=_launch_ms(request) if may_wait else 0.0)
+    is_small_aten = isinstance(request, ExternKernelBenchmarkRequest) and ms < _SMALL_KERNEL_MS
+    return Timing(ms, launch_ms=_launch_ms(request) if is_small_aten else 0.0)
 
 
 def _launch_ms(request: ExternKernelBenchmarkRequest) -> float:
