@@ -32,8 +32,8 @@ _SLOW_TILE = 2048
 _LAUNCH_WEIGHT = 2.0
 """Without CUDA graphs, a call of ATen counts as taking at least this many times as long as its launch.
 
-A small GEMM's step waits for the host, and cuBLAS is slower to launch than a template. Stock's timer has
-about this bias by accident, since it launches through Python's dispatcher.
+A small GEMM's step waits for the host, and cuBLAS is slower to launch than a template. Stock's own timings of
+such calls come out about this long, so both pick alike.
 """
 
 

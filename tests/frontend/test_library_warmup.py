@@ -38,7 +38,7 @@ def differentiated(monkeypatch):
         gpu_lease.wait_for_other_threads()
         return compile_graph(*args)
 
-    results, backward = [], libraries._backward
+    results, backward = [], libraries._backward.__wrapped__  # Its wrapper would hide an error.
     monkeypatch.setattr(pipeline, "_compile_graph", compile_slowly)
     monkeypatch.setattr(
         libraries, "_backward", lambda it: results.append(backward(it) or (it.shape, it.dtype))
